@@ -1,0 +1,1 @@
+"""From labeled scenes to training batches."""

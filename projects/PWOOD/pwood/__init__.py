@@ -1,0 +1,1 @@
+"""PWOOD: partial weakly-supervised oriented object detection (arXiv 2507.02751)."""

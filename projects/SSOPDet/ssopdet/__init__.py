@@ -1,0 +1,1 @@
+"""SS-OPDet: semi-supervised open-set detection of dead pines."""
