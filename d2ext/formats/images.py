@@ -1,0 +1,128 @@
+"""Finding images, naming them, and matching them to their labels."""
+
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePath, PurePosixPath
+
+from d2ext.errors import InputError
+from d2ext.formats.text import some
+from d2ext.raster.info import IMAGE_SUFFIXES, is_image
+from d2ext.records import Scene
+
+IMAGE_FOLDER = re.compile(r"(jpeg|all)?images([-_].*)?|imgs?", re.IGNORECASE)
+LABEL_FOLDER = re.compile(r"labels?|labeltxt.*|annotations?|annfiles|voc|xmls?", re.IGNORECASE)
+
+
+def find_images(paths: Sequence[Path]) -> list[Scene]:
+    """Return the given images, and those anywhere in the given folders, as unlabeled scenes."""
+    images: dict[Path, Path] = {}
+    for path in paths:
+        found = [file for file in list_files(path) if is_image(file)]
+        if not found:
+            cause = "holds no images" if path.is_dir() else "is not an image"
+            raise InputError(f"{path}: {cause}. Give {', '.join(IMAGE_SUFFIXES)} files.")
+        images.update({absolute(file): file for file in found})
+    names = unique_names(list(images))
+    scenes = [Scene(name, image) for name, image in zip(names, images.values(), strict=True)]
+    return sorted(scenes, key=lambda scene: scene.name)
+
+
+def list_files(path: Path) -> list[Path]:
+    """Return a file itself, or the files anywhere in a folder, without the hidden ones."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder. Check the path.")
+    if not path.is_dir():
+        return [path]
+    files: list[Path] = []
+    seen = set()
+    for folder, folders, names in os.walk(path, onerror=_raise, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen:  # a link back to a folder already listed
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        parent = Path(folder)
+        files += [parent / name for name in sorted(names) if not name.startswith(".")]
+    return files
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def absolute(path: Path) -> Path:
+    """Return the full path without "..". Links stay, since the labels lie beside the link."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def unique_names(paths: Sequence[Path]) -> list[str]:
+    """Name files by their stems, or where these repeat, by their paths from a common folder."""
+    stems = Counter(fold(path.stem) for path in paths)
+    repeated = {i: absolute(path) for i, path in enumerate(paths) if stems[fold(path.stem)] > 1}
+    names = [path.stem for path in paths]
+    if repeated:
+        root = os.path.commonpath([path.parent for path in repeated.values()])
+        bare = Counter(fold(str(path.with_suffix(""))) for path in repeated.values())
+        for i, path in repeated.items():
+            # Two files that differ only in their suffixes keep them.
+            name = path if bare[fold(str(path.with_suffix("")))] > 1 else path.with_suffix("")
+            names[i] = name.relative_to(root).as_posix()
+    return names
+
+
+def fold(name: str) -> str:
+    """Return what is left of a file name after copying between Windows, macOS and Linux."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def stated_path(text: str) -> PurePosixPath:
+    """Read a path that a label file states, which may have been written on Windows."""
+    return PurePosixPath(text.strip().replace("\\", "/"))
+
+
+class ImageIndex:
+    """Images by stem. Labels can only ever lead to these files, whatever paths they state."""
+
+    def __init__(self, images: Iterable[Path]) -> None:
+        self.images = list(images)
+        self._by_stem: dict[str, list[Path]] = defaultdict(list)
+        self._by_place: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        for image in self.images:
+            self._by_stem[fold(image.stem)].append(image)
+        for twins in self._by_stem.values():
+            for image in twins if len(twins) > 1 else ():
+                self._by_place[_place(image)].append(image)
+
+    def find(self, wanted: Path, label_file: Path) -> Path | None:
+        """Return the image with the stem of `wanted`; of several, the one with the closest path."""
+        found = self._by_stem.get(fold(wanted.stem), [])
+        if len(found) > 1:
+            found = self._by_place.get(_place(wanted), found)
+            scores = [_likeness(image, wanted) for image in found]
+            best = max(scores)
+            found = [image for image, score in zip(found, scores, strict=True) if score == best]
+        if len(found) > 1:
+            raise InputError(
+                f"{label_file}: fits several images ({some(found)}). "
+                "Rename or remove all but one, or name their folder with --images."
+            )
+        return found[0] if found else None
+
+
+def _place(path: Path) -> tuple[str, ...]:
+    """Return the path that an image and its label file have in common."""
+    folders = absolute(path).parent.parts
+    kept = [f for f in folders if not (IMAGE_FOLDER.fullmatch(f) or LABEL_FOLDER.fullmatch(f))]
+    return tuple(map(fold, [*kept, path.stem]))
+
+
+def _likeness(image: Path, wanted: Path) -> tuple[int, bool, bool]:
+    def folders(path: PurePath) -> Counter[str]:
+        return Counter(map(fold, path.parent.parts))
+
+    shared = (folders(image) & folders(wanted)).total()
+    return shared, image.stem == wanted.stem, fold(image.suffix) == fold(wanted.suffix)

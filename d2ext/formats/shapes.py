@@ -1,0 +1,96 @@
+"""From the shapes in a label file to `Objects`. The label kind follows from the geometry."""
+
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from d2ext.errors import InputError
+from d2ext.geometry.boxes import Floats, boxes_to_polygons, signed_areas
+from d2ext.records import Kind, Objects
+
+MAX_OBJECTS = 5_000_000  # in one image, which may be a whole mosaic
+
+# Pixels. This absorbs the rounding of sines and of map coordinates, and no drawn angle.
+_TOLERANCE = 1e-3
+_CORNER_ORDERS = np.array([[0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]])
+
+
+class ObjectList:
+    """Collects the objects of one image, as a reader finds them in `file`."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self._corners: list[Sequence[float]] = []
+        self._names: list[str] = []
+        self._difficult: list[bool] = []
+
+    def add(self, name: str, outline: Sequence[float], *, difficult: bool = False) -> None:
+        """Add a point or a polygon, given as x, y, x, y and so on."""
+        if len(self._names) == MAX_OBJECTS:
+            raise InputError(
+                f"{self.file}: has more than {MAX_OBJECTS:,} objects in one image, the limit. "
+                "Split the image and its labels."
+            )
+        self._corners.append(_four_corners(outline))
+        self._names.append(unicodedata.normalize("NFC", name.strip()))
+        self._difficult.append(difficult)
+
+    def build(self) -> Objects:
+        if not self._names:
+            return Objects()
+        polygons = _untangled(np.array(self._corners, np.float64).reshape(-1, 4, 2))
+        return Objects(
+            polygons, np.array(self._names), kinds_of(polygons), np.array(self._difficult)
+        )
+
+
+def upright_outline(x0: float, y0: float, x1: float, y1: float) -> list[float]:
+    """Return the outline of the upright box with two opposite corners."""
+    x0, x1, y0, y1 = min(x0, x1), max(x0, x1), min(y0, y1), max(y0, y1)
+    return [x0, y0, x1, y0, x1, y1, x0, y1]
+
+
+def turned_outline(cx: float, cy: float, w: float, h: float, clockwise: float) -> list[float]:
+    """Return the outline of a box turned about its center, by degrees clockwise on screen."""
+    return boxes_to_polygons(np.array([cx, cy, w, h, -clockwise])).ravel().tolist()
+
+
+def kinds_of(polygons: Floats) -> NDArray[np.int64]:
+    """Return the `Kind` of (M, 4, 2) polygons."""
+    still = np.abs(polygons - polygons[:, [1, 2, 3, 0]]) <= _TOLERANCE  # per edge and axis
+    kinds = np.full(len(polygons), Kind.RBOX, np.int64)
+    kinds[still.any(axis=2).all(axis=1)] = Kind.HBOX
+    kinds[still.all(axis=(1, 2))] = Kind.POINT
+    return kinds
+
+
+def _four_corners(outline: Sequence[float]) -> Sequence[float]:
+    if len(outline) > 8 and list(outline[:2]) == list(outline[-2:]):  # a closed ring
+        outline = outline[:-2]
+    if len(outline) == 8:
+        return outline
+    if len(outline) == 2:
+        return list(outline) * 4
+    points = np.array(outline, np.float64).reshape(-1, 2)
+    # `polygons_to_boxes` is cubic in the corners, and a drawn outline can have hundreds.
+    rectangle = shapely.oriented_envelope(shapely.multipoints(points - points[0]))
+    corners = shapely.get_coordinates(rectangle)[:4] + points[0]
+    return corners.repeat(4 // len(corners), axis=0).ravel().tolist()  # a line has two
+
+
+def _untangled(polygons: Floats) -> Floats:
+    """Reorder the corners of self-crossing quadrilaterals, and of no others."""
+    edges = polygons[:, [1, 2, 3, 0]] - polygons
+    following = edges[:, [1, 2, 3, 0]]
+    turns = edges[..., 0] * following[..., 1] - edges[..., 1] * following[..., 0]
+    # A convex outline turns one way 4 times, a concave one 3 times, a crossed one twice.
+    crossed = ((turns > 0).sum(axis=1) == 2) & ((turns < 0).sum(axis=1) == 2)
+    if crossed.any():
+        orders = polygons[crossed][:, _CORNER_ORDERS]
+        best = np.abs(signed_areas(orders)).argmax(axis=1)
+        polygons[crossed] = orders[np.arange(len(best)), best]
+    return polygons

@@ -1,0 +1,101 @@
+"""What a format's reader is given, and what it must offer."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from d2ext.errors import InputError
+from d2ext.formats.images import ImageIndex, stated_path
+from d2ext.formats.text import some
+from d2ext.raster.info import describe, is_image
+from d2ext.records import Scene
+
+Size = tuple[int, int]  # width, height
+
+
+class Notes:
+    """Remarks for the user. One that applies to many files is made once, with examples."""
+
+    def __init__(self) -> None:
+        self._subjects: dict[str, dict[str, None]] = defaultdict(dict)
+
+    def add(self, remark: str, subject: object = None) -> None:
+        subjects = self._subjects[remark]
+        if subject is not None:
+            subjects[str(subject)] = None
+
+    def sentences(self) -> list[str]:
+        return [
+            f"{remark}: {some(subjects)}." if subjects else f"{remark}."
+            for remark, subjects in self._subjects.items()
+        ]
+
+
+@dataclass
+class Source:
+    """The surroundings of the label files being read, and the user's options.
+
+    Attributes:
+        classes: A reader adds the classes that its files declare, in their order.
+    """
+
+    images: ImageIndex
+    class_field: str | None = None
+    layer: str | None = None
+    labeled_area: Path | None = None
+    classes: list[str] = field(default_factory=list)
+    notes: Notes = field(default_factory=Notes)
+
+    def image_beside(self, label_file: Path) -> Path | None:
+        """Return the image of a label file named after it, as a.txt or a.jpg.txt."""
+        bare = label_file.with_suffix("")
+        found = self.images.find(label_file, label_file)
+        return self.images.find(bare, label_file) if not found and is_image(bare) else found
+
+    def scene_named(self, stated: str, label_file: Path) -> Scene:
+        """Return the scene, still without objects, of an image that a label file names."""
+        parts = [part for part in stated_path(stated).parts if part.strip("/.")]
+        wanted = label_file.parent.joinpath(*parts or ["unnamed"])
+        if not is_image(wanted):  # the dots in a bare stem start no suffix
+            wanted = wanted.with_name(f"{wanted.name}.image")
+        return Scene(str(wanted), self.images.find(wanted, label_file), label_file=label_file)
+
+    def size_of(self, image: Path | None) -> Size | None:
+        """Return an image's size, if it can be read. The data check reports those that cannot."""
+        try:
+            info = describe(image) if image else None
+        except InputError:
+            return None
+        return (info.width, info.height) if info else None
+
+    def compare_size(self, scene: Scene, stated: Sequence[object]) -> None:
+        """Remark on labels made for another size. Some tools write 0 when they do not know it."""
+        if all(isinstance(side, int | float) and side > 0 for side in stated):
+            size = self.size_of(scene.image)
+            if size and size != tuple(stated):
+                self.notes.add(
+                    "The labels state another size than the image has, and were not rescaled. "
+                    "See whether they fit on a contact sheet",
+                    scene.image,
+                )
+
+
+@dataclass(frozen=True)
+class Format:
+    """A label format. To add one, list it in `registry.FORMATS`.
+
+    Attributes:
+        name: The value of --format.
+        suffixes: In lower case.
+        recognizes: Tells whether a file with such a suffix is in this format.
+        read: Yields a file's scenes. Each one's `name` is a path with a suffix, from which the
+            final name is made if the scene has no image.
+        per_image: Whether each image has a label file of its own, named after it.
+    """
+
+    name: str
+    suffixes: tuple[str, ...]
+    recognizes: Callable[[Path], bool]
+    read: Callable[[Sequence[Path], Source], Iterable[Scene]]
+    per_image: bool = False
