@@ -1,166 +1,118 @@
-"""How data sets are laid out: which files are the labels, and where the images are."""
+"""How data sets are laid out: where the images are, and what keeps their splits apart."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from d2ext.errors import InputError
-from d2ext.formats import dota, yolo
-from d2ext.formats.images import IMAGE_FOLDER, LABEL_FOLDER, absolute, list_files
-from d2ext.formats.registry import FORMATS
-from d2ext.formats.source import Format, Source
-from d2ext.formats.text import read_head, some
+from d2ext.formats.areas import is_area_file
+from d2ext.formats.images import IMAGE_FOLDER, LABEL_FOLDER, absolute, fold, list_files
+from d2ext.formats.source import Notes
+from d2ext.formats.text import content_lines, read_text
 from d2ext.raster.info import is_image
+from d2ext.records import Scene
 
 _SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:ing|val|id|idation)?(?![a-z])")
-_NOT_LABELS = re.compile(r"readme.*|licen[cs]e.*|.*\.aux\.xml|.*\.(tif|shp)\.xml", re.IGNORECASE)
+_MASK_FOLDER = re.compile(r"segmentation(s|class|object)|landmask", re.IGNORECASE)  # VOC, HRSC
 
 
-def choose_labels(
-    path: Path, files: Sequence[Path], wanted: str | None, source: Source
-) -> tuple[Format | None, list[Path]]:
-    """Return the format of the labels among `files`, and their files."""
-    formats = {known.name: known for known in FORMATS}
-    wanted = "yolo" if wanted == "yolo-obb" else wanted
-    if wanted is not None and wanted not in formats:
-        raise InputError(f"{wanted!r} is not a label format. Use one of {', '.join(formats)}.")
-    found, strays = _sort_by_format(files)
-    chosen = formats[wanted] if wanted else _only_format(path, found, strays, source)
-    labels = found.pop(chosen, []) if chosen else []
-    if chosen:
-        labels = _with_strays(chosen, labels, strays, source, alone=not path.is_dir())
-        if not labels:  # the user knows better, or the reader will say what is wrong
-            labels = [f for f in files if f.suffix.lower() in chosen.suffixes and _is_candidate(f)]
-        if not labels:
-            raise InputError(f"{path}: holds no {chosen.name} labels. Leave --format out.")
-    used = set(labels)
-    for other, unused in found.items():
-        if unused := [file for file in unused if file not in used]:
-            source.notes.add(
-                f"The {other.name} labels in {_places(unused)} were not used; "
-                f"--format {other.name} reads them instead"
-            )
-    for file in strays:
-        if file not in used and "imagesets" not in str(file.parent).lower():
-            source.notes.add("These files were not recognized as labels", file)
-    return chosen, _without_dior_envelopes(labels, source)
+@dataclass(frozen=True)
+class ImageSet:
+    """A split, as a list of names in the ImageSets folder of VOC, DIOR-R or HRSC2016."""
+
+    file: Path
+    root: Path
+    names: frozenset[str]
+
+    def select(self, scenes: Sequence[Scene], notes: Notes) -> list[Scene]:
+        kept = [scene for scene in scenes if fold(scene.name) in self.names]
+        if not kept:
+            raise InputError(f"{self.file}: names no image in {self.root}. List a stem per line.")
+        for name in sorted(self.names - {fold(scene.name) for scene in kept}):
+            notes.add(f"{self.file} lists names that have no image and no labels", name)
+        return kept
 
 
-def _is_candidate(file: Path) -> bool:
-    return not (_NOT_LABELS.fullmatch(file.name) or yolo.is_name_list(file))
-
-
-def _sort_by_format(files: Sequence[Path]) -> tuple[dict[Format, list[Path]], list[Path]]:
-    """Return the files of each format, and the strays, which only have a format's suffix."""
-    found: dict[Format, list[Path]] = defaultdict(list)
-    strays = []
-    for file in files:
-        suffix = file.suffix.lower()
-        possible = [known for known in FORMATS if suffix in known.suffixes]
-        if possible and _is_candidate(file):
-            match = next((known for known in possible if known.recognizes(file)), None)
-            (found[match] if match else strays).append(file)
-    # Text labels in one folder have one format. Reading the odd file shows what is wrong with it.
-    if dota.FORMAT in found and yolo.FORMAT in found:
-        fewer, more = sorted([dota.FORMAT, yolo.FORMAT], key=lambda known: len(found[known]))
-        if {file.parent for file in found[fewer]} <= {file.parent for file in found[more]}:
-            found[more] += found.pop(fewer)
-    return dict(found), strays
-
-
-def _only_format(
-    path: Path, found: dict[Format, list[Path]], strays: Sequence[Path], source: Source
-) -> Format | None:
-    if not found:
-        # Empty or broken label files give themselves away by being named after an image.
-        for known in FORMATS:
-            if known.per_image and _with_strays(known, [], strays, source, alone=not path.is_dir()):
-                return known
+def read_image_set(path: Path) -> ImageSet | None:
+    """Return the list that `path` is, if it lies in ImageSets."""
+    folder = next((f for f in absolute(path).parents[:2] if f.name.lower() == "imagesets"), None)
+    if folder is None or path.suffix.lower() != ".txt":
         return None
-    if len(found) == 1:
-        return next(iter(found))
-    if any(file.parent.name.lower() == "labeltxt" for file in found.get(dota.FORMAT, ())):
-        return dota.FORMAT
-    listed = "; ".join(f"{known.name} in {_places(files)}" for known, files in found.items())
-    options = " or ".join(f"--format {known.name}" for known in found)
-    raise InputError(f"{path}: holds labels in several formats ({listed}). Choose with {options}.")
+    whole = folder.parent / "FullDataSet"  # HRSC2016 has copies in Train and Test
+    names = frozenset(fold(line) for _, line in content_lines(read_text(path)))
+    return ImageSet(path, whole if whole.is_dir() else folder.parent, names)
 
 
-def _with_strays(
-    chosen: Format, labels: list[Path], strays: Sequence[Path], source: Source, *, alone: bool
-) -> list[Path]:
-    """Add the empty and the broken label files, which no format recognizes."""
-    if not chosen.per_image:
-        return labels
-    folders = {file.parent for file in labels}
-
-    def belongs(file: Path) -> bool:
-        if labels and file.parent in folders and not read_head(file).strip():
-            return True
-        near = not labels or file.parent in folders or LABEL_FOLDER.fullmatch(file.parent.name)
-        return alone or bool(near and source.image_beside(file))
-
-    return sorted(
-        labels + [f for f in strays if f.suffix.lower() in chosen.suffixes and belongs(f)]
-    )
-
-
-def _without_dior_envelopes(labels: list[Path], source: Source) -> list[Path]:
-    """DIOR-R ships each image's labels twice."""
-    folders = {file.parent.name for file in labels}
-    if not {"Horizontal Bounding Boxes", "Oriented Bounding Boxes"} <= folders:
-        return labels
-    source.notes.add("Horizontal Bounding Boxes was not used; give that folder to read it instead")
-    return [file for file in labels if file.parent.name != "Horizontal Bounding Boxes"]
-
-
-def _places(files: Sequence[Path]) -> str:
-    return some(files if len(files) == 1 else dict.fromkeys(file.parent for file in files))
-
-
-def refuse_mixed_splits(path: Path, files: Sequence[Path], *, by_file: bool) -> None:
-    """Raise if the files lie in folders of several splits, or if `by_file`, are named so."""
+def refuse_mixed_splits(path: Path, files: Sequence[Path], named: Sequence[Path]) -> None:
+    """Raise if the folders of `files`, or the `named` files themselves, tell of several splits."""
     splits: dict[str, Path] = {}
-    for place in dict.fromkeys(file if by_file else file.parent for file in files):
+    for place in dict.fromkeys([*named, *(file.parent for file in files)]):
         parts = place.relative_to(path).parts
         for depth, part in enumerate(parts, 1):
             if match := _SPLIT.search(part.lower()):
                 splits.setdefault(match[1], path.joinpath(*parts[:depth]))
                 break
     if len(splits) > 1:
-        raise InputError(
-            f"{path}: holds several splits, which must not be mixed. "
-            f"Give one of them: {' or '.join(map(str, splits.values()))}."
-        )
+        lists = sorted(path.glob("ImageSets/Main/*.txt")) or sorted(path.glob("ImageSets/*.txt"))
+        lists = [file for file in lists if _SPLIT.fullmatch(file.stem)]
+        raise _several_splits(path, lists or list(splits.values()))
+
+
+def only_split(path: Path, folders: Sequence[Path]) -> Path:
+    if len(folders) > 1:
+        raise _several_splits(path, folders)
+    return folders[0]
+
+
+def _several_splits(path: Path, choices: Sequence[Path]) -> InputError:
+    return InputError(
+        f"{path}: holds several splits, which must not be mixed. "
+        f"Give one of them: {' or '.join(map(str, choices))}."
+    )
+
+
+def area_files(path: Path, files: Sequence[Path]) -> list[Path]:
+    """Return the files named as labeled areas, in a folder or beside a label file."""
+    nearby = files if path.is_dir() or is_image(path) else sorted(path.parent.iterdir())
+    return [file for file in nearby if is_area_file(file) and not file.name.startswith(".")]
+
+
+def without_masks(files: Sequence[Path]) -> list[Path]:
+    """Return the images, but not the masks that some data sets keep under the same names."""
+    return [f for f in files if is_image(f) and not _MASK_FOLDER.fullmatch(f.parent.name)]
 
 
 def images_near(labels: Path) -> list[Path]:
-    """Return the images that go with a label file, or a folder of labels that holds none."""
+    """Return the images that go with a label file, or with a folder that holds only labels."""
     folder = labels if labels.is_dir() else labels.parent
-    if folder.name in ("", ".."):
+    if len(folder.parts) < 3 or ".." in folder.parts[-3:]:  # the search goes two folders up
         folder = absolute(folder)
-    if len(folder.parts) < 3:  # the search goes two folders up
-        folder = absolute(folder)
-    if not labels.is_dir() and (found := _images_in(folder, deep=False)):
-        return found + _in_image_folders(folder)
-    split = labels.stem.rpartition("_")[2]  # instances_train2017.json
-    places = [] if labels.is_dir() else [folder / split, folder.parent / split]
-    places = [p for place in places for p in (place, place.parent / "images" / split)]
-    for depth, part in reversed(list(enumerate(folder.parts))):
+    places = []
+    if not labels.is_dir():
+        if found := _images_in(folder, deep=False):
+            return found + _in_image_folders(folder)
+        split = labels.stem.rpartition("_")[2] or labels.stem  # instances_train2017.json
+        places = [base / sub / split for base in (folder, folder.parent) for sub in ("images", "")]
+    elif not LABEL_FOLDER.fullmatch(folder.name) and _holds_label_folder(folder):
+        return []  # a data set of its own, whose neighbors' images are not its
+    for depth, part in list(enumerate(folder.parts))[:-3:-1]:
         if LABEL_FOLDER.fullmatch(part):  # labels/train goes with images/train
             places.append(Path(*folder.parts[:depth], "images", *folder.parts[depth + 1 :]))
     for place in places:
-        if split and place.is_dir() and (found := _images_in(place)):
+        if place.is_dir() and (found := _images_in(place)):
             return found
-    above = [folder.parent]
+    bases = [folder, folder.parent]
     if LABEL_FOLDER.fullmatch(folder.parent.name):  # Annotations/Oriented Bounding Boxes
-        above.append(folder.parent.parent)
-    for place in [folder, *above]:
-        if found := _in_image_folders(place):
+        bases.append(folder.parent.parent)
+    for base in bases:
+        if found := _in_image_folders(base):
             return found
-    inside = [] if labels.is_dir() else _images_in(folder)
-    return inside or _images_in(folder.parent, deep=False)
+    return _images_in(folder.parent, deep=False) if LABEL_FOLDER.fullmatch(folder.name) else []
+
+
+def _holds_label_folder(folder: Path) -> bool:
+    return any(LABEL_FOLDER.fullmatch(child.name) for child in folder.iterdir())
 
 
 def _in_image_folders(parent: Path) -> list[Path]:

@@ -1,14 +1,16 @@
 """Loading a data set from whatever a labeling tool wrote."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from d2ext.errors import InputError
-from d2ext.formats import layout
-from d2ext.formats.images import ImageIndex, find_images, list_files, unique_names
+from d2ext.formats import areas, layout, recognize, yolo
+from d2ext.formats.images import ImageIndex, absolute, find_images, list_files, unique_names
+from d2ext.formats.shapes import clean_name
 from d2ext.formats.source import Source
-from d2ext.raster.info import is_image
 from d2ext.records import Dataset, Scene
 
 
@@ -20,58 +22,105 @@ def load_dataset(
     class_field: str | None = None,
     layer: str | None = None,
     labeled_area: Path | None = None,
+    rename: Mapping[str, str] | None = None,
 ) -> Dataset:
-    """Read a folder or file of labels, and find their images.
+    """Read labels, and find their images.
 
     Args:
+        path: A folder, a label file, an image, a YOLO data.yaml, or a list in ImageSets.
         format: The label format, where the files leave a doubt.
         images: An image or a folder of them, where they do not lie with the labels.
-        class_field: The column or attribute with the classes, in a table or a vector layer.
+        class_field: The column, attribute or XML element that holds the classes.
         layer: The layer with the objects, in a GeoPackage that has several.
         labeled_area: A vector file of polygons around the ground that was labeled.
+        rename: New names for classes. Classes that get the same name are merged.
     """
     path = Path(path)
+    labeled_area = Path(labeled_area) if labeled_area else None
     files = list_files(path)
-    own = [file for file in files if is_image(file)]
-    if images is not None:
+    image_set = layout.read_image_set(path)
+    if image_set or yolo.is_config(path):
+        path = image_set.root if image_set else layout.only_split(path, yolo.label_folders(path))
+        files = list_files(path)
+    if images is None:
+        own = layout.without_masks(files)
+    else:
         own = [scene.image for scene in find_images([images]) if scene.image]
-    index = ImageIndex(own or layout.images_near(path))
-    source = Source(index, class_field, layer, labeled_area)
-    chosen, labels = layout.choose_labels(path, files, format, source)
-    if not labels and not own:
+    source = Source(ImageIndex(own or layout.images_near(path)), class_field, layer)
+    area_files = [labeled_area] if labeled_area else layout.area_files(path, files)
+    if labeled_area:
+        list_files(labeled_area)
+        files = [file for file in files if absolute(file) != absolute(labeled_area)]
+    chosen, labels = recognize.choose_labels(path, files, format, source)
+    if not labels and not (own and (path.is_dir() or own == [path])):
         raise InputError(
-            f"{path}: holds no images, and no labels in a known format. See docs/data.md, "
-            "or name the format with --format to learn what is wrong."
+            f"{path}: holds no labels in a known format{', and no images' * path.is_dir()}. "
+            "See docs/data.md, or name the format with --format to learn what is wrong."
         )
-    if path.is_dir():
-        by_file = chosen is not None and not chosen.per_image
-        layout.refuse_mixed_splits(path, labels or files, by_file=by_file)
+    if path.is_dir() and not image_set:
+        named = labels if chosen and not chosen.per_image else []
+        layout.refuse_mixed_splits(path, [*labels, *([] if images else own)], named)
     scenes = list(chosen.read(labels, source)) if chosen else []
     _refuse_double_labels(scenes)
+
+    ground = [area for file in area_files for area in areas.read_areas(file, named_only=False)]
+    if chosen and chosen.on_map and not labeled_area:
+        ground += [area for file in labels for area in areas.read_areas(file, named_only=True)]
+    if ground:
+        scenes = areas.apply_areas(scenes, ground, source)
+    elif chosen and chosen.on_map and any(scene.image for scene in scenes):
+        source.notes.add(
+            "Each raster with features counts as labeled all over. If only parts were, "
+            "draw polygons around them and give these with --labeled-area"
+        )
     # The other images around a single file may well belong to another split.
-    if path.is_dir() or own:
-        labeled = {scene.image for scene in scenes}
-        scenes += [Scene("", image) for image in index.images if image not in labeled]
-    used = {name for s in scenes if s.objects is not None for name in s.objects.names.tolist()}
-    return Dataset(
-        scenes=_named(scenes),
-        classes=tuple(dict.fromkeys([*source.classes, *sorted(used)])),
+    labeled = {scene.image for scene in scenes} - {None}
+    if own or (path.is_dir() and labeled):
+        scenes += [Scene("", image) for image in source.images.images if image not in labeled]
+    scenes = _named(scenes)
+    if image_set:
+        scenes = image_set.select(scenes, source.notes)
+    used = {name for scene in scenes if scene.objects for name in scene.objects.names.tolist()}
+    dataset = Dataset(
+        scenes=tuple(scenes),
+        classes=tuple(dict.fromkeys([*map(clean_name, source.classes), *sorted(used)])),
         format=chosen.name if chosen else "images",
         notes=tuple(source.notes.sentences()),
     )
+    return _renamed(dataset, rename) if rename else dataset
 
 
 def _refuse_double_labels(scenes: Sequence[Scene]) -> None:
     first: dict[Path, Scene] = {}
     for scene in scenes:
         if scene.image and (other := first.setdefault(scene.image, scene)) is not scene:
+            files = " and ".join(dict.fromkeys(map(str, (other.label_file, scene.label_file))))
             raise InputError(
-                f"{scene.image}: has two sets of labels, in {other.label_file} and "
-                f"{scene.label_file}. Give only the file or folder with the right one."
+                f"{scene.image}: is labeled twice, in {files}. "
+                "Remove one, or give only the file or folder with the right one."
             )
 
 
-def _named(scenes: Sequence[Scene]) -> tuple[Scene, ...]:
+def _named(scenes: Sequence[Scene]) -> list[Scene]:
     names = unique_names([scene.image or Path(scene.name) for scene in scenes])
     named = [replace(scene, name=name) for scene, name in zip(scenes, names, strict=True)]
-    return tuple(sorted(named, key=lambda scene: scene.name))
+    return sorted(named, key=lambda scene: scene.name)
+
+
+def _renamed(dataset: Dataset, rename: Mapping[str, str]) -> Dataset:
+    def new(names: Sequence[str]) -> list[str]:
+        return [rename.get(name, name) for name in names]
+
+    scenes = [
+        replace(scene, objects=replace(objects, names=np.array(new(objects.names.tolist()))))
+        if (objects := scene.objects)
+        else scene
+        for scene in dataset.scenes
+    ]
+    absent = [name for name in rename if name not in dataset.classes]
+    return replace(
+        dataset,
+        scenes=tuple(scenes),
+        classes=tuple(dict.fromkeys(new(dataset.classes))),
+        notes=(*dataset.notes, *(f"There is no class {name!r} to rename." for name in absent)),
+    )

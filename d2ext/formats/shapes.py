@@ -36,7 +36,7 @@ class ObjectList:
                 "Split the image and its labels."
             )
         self._corners.append(_four_corners(outline))
-        self._names.append(unicodedata.normalize("NFC", name.strip()))
+        self._names.append(clean_name(name))
         self._difficult.append(difficult)
 
     def build(self) -> Objects:
@@ -46,6 +46,15 @@ class ObjectList:
         return Objects(
             polygons, np.array(self._names), kinds_of(polygons), np.array(self._difficult)
         )
+
+
+def clean_name(name: str) -> str:
+    """Return a class name without the differences that nobody can see."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def outline_of(shape: shapely.Geometry) -> list[float]:
+    return shapely.get_coordinates(shape).ravel().tolist()
 
 
 def upright_outline(x0: float, y0: float, x1: float, y1: float) -> list[float]:

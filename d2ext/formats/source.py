@@ -8,7 +8,7 @@ from pathlib import Path
 from d2ext.errors import InputError
 from d2ext.formats.images import ImageIndex, stated_path
 from d2ext.formats.text import some
-from d2ext.raster.info import describe, is_image
+from d2ext.raster.info import ImageInfo, describe, is_image
 from d2ext.records import Scene
 
 Size = tuple[int, int]  # width, height
@@ -43,7 +43,6 @@ class Source:
     images: ImageIndex
     class_field: str | None = None
     layer: str | None = None
-    labeled_area: Path | None = None
     classes: list[str] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
 
@@ -61,12 +60,15 @@ class Source:
             wanted = wanted.with_name(f"{wanted.name}.image")
         return Scene(str(wanted), self.images.find(wanted, label_file), label_file=label_file)
 
-    def size_of(self, image: Path | None) -> Size | None:
-        """Return an image's size, if it can be read. The data check reports those that cannot."""
+    def header(self, image: Path) -> ImageInfo | None:
+        """Describe an image, if it can be read. The data check reports those that cannot."""
         try:
-            info = describe(image) if image else None
+            return describe(image)
         except InputError:
             return None
+
+    def size_of(self, image: Path | None) -> Size | None:
+        info = self.header(image) if image else None
         return (info.width, info.height) if info else None
 
     def compare_size(self, scene: Scene, stated: Sequence[object]) -> None:
@@ -83,7 +85,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Format:
-    """A label format. To add one, list it in `registry.FORMATS`.
+    """A label format. To add one, list it in `recognize.FORMATS`.
 
     Attributes:
         name: The value of --format.
@@ -92,6 +94,7 @@ class Format:
         read: Yields a file's scenes. Each one's `name` is a path with a suffix, from which the
             final name is made if the scene has no image.
         per_image: Whether each image has a label file of its own, named after it.
+        on_map: Whether the files are vector layers, which may include one of labeled areas.
     """
 
     name: str
@@ -99,3 +102,4 @@ class Format:
     recognizes: Callable[[Path], bool]
     read: Callable[[Sequence[Path], Source], Iterable[Scene]]
     per_image: bool = False
+    on_map: bool = False

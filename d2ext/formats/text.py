@@ -10,12 +10,16 @@ MAX_LABEL_BYTES = 1_000_000_000  # COCO's own training file has 470 MB
 _HEAD_BYTES = 4096
 
 
-def read_bytes(path: Path) -> bytes:
+def check_size(path: Path) -> None:
     if path.stat().st_size > MAX_LABEL_BYTES:
         raise InputError(
             f"{path}: is larger than {MAX_LABEL_BYTES:,} bytes, the limit for a label file. "
             "Split it into several files."
         )
+
+
+def read_bytes(path: Path) -> bytes:
+    check_size(path)
     return path.read_bytes()
 
 

@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element, SubElement
 from xml.parsers import expat
 
 from d2ext.errors import InputError
+from d2ext.formats.fields import is_true
 from d2ext.formats.shapes import ObjectList, turned_outline, upright_outline
 from d2ext.formats.source import Format, Size, Source
 from d2ext.formats.text import is_number, read_bytes, read_head, to_numbers
@@ -86,14 +87,18 @@ def _parse(path: Path) -> Element:
     return root
 
 
-def _objects(root: Element, path: Path) -> Objects:
+def _objects(root: Element, path: Path, class_tag: str | None = None) -> Objects:
     objects = ObjectList(path)
     for number, element in enumerate([*root.iter("object"), *root.iter("hrsc_object")], 1):
         where = f"{path}, object {number}"
-        name = _text(element, "name") or _text(element, "class_id")
-        if not name:
-            raise InputError(f"{where}: has no <name>. Give it a class.")
-        difficult = _text(element, "difficult").lower() in ("1", "2", "true")
+        if class_tag is None and element.tag == "hrsc_object":
+            name = "ship"  # as in the published results; <Class_ID> is the type of ship
+        else:
+            tag = (class_tag or "name").lower()
+            name = next(((child.text or "").strip() for child in element if child.tag == tag), "")
+            if not name:
+                raise InputError(f"{where}: has no <{class_tag or tag}>. Give it a class.")
+        difficult = is_true(_text(element, "difficult"))
         objects.add(name, _outline(element, where), difficult=difficult)
     return objects.build()
 
@@ -138,7 +143,7 @@ def _read(files: Sequence[Path], source: Source) -> Iterator[Scene]:
     taken = set(own_images)
     for file, image in zip(files, own_images, strict=True):
         root = _parse(file)
-        scene = Scene(str(file), image, _objects(root, file), file)
+        scene = Scene(str(file), image, _objects(root, file, source.class_field), file)
         # <filename> goes stale when files are renamed, so it only counts as a last resort.
         if image is None and (stated := _text(root, "filename")):
             image = source.scene_named(stated, file).image

@@ -6,11 +6,13 @@ A line is `class cx cy w h`, or `class x1 y1 x2 y2 ...` for an oriented box or a
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
 
 from d2ext.errors import InputError
+from d2ext.formats.images import stated_path
 from d2ext.formats.shapes import ObjectList, upright_outline
 from d2ext.formats.source import Format, Size, Source
 from d2ext.formats.text import (
@@ -89,6 +91,26 @@ def is_name_list(path: Path) -> bool:
     return path.name.lower() in _NAME_LISTS
 
 
+def is_config(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
+
+
+def label_folders(config: Path) -> list[Path]:
+    """Return the folders with the labels of the splits that a data.yaml names."""
+    folders = {}
+    for key, entry in _read_config(config).items():
+        if key in ("train", "val", "test") and isinstance(entry, str) and entry:
+            # The path is often from another computer, or from a folder below, as Roboflow's is.
+            parts = ["labels" if part == "images" else part for part in stated_path(entry).parts]
+            parts = [part for part in parts if part not in ("/", "..")]
+            tails = (config.parent.joinpath(*parts[start:]) for start in range(len(parts)))
+            if folder := next(filter(Path.is_dir, tails), None):
+                folders[folder] = None
+    if not folders:
+        raise InputError(f"{config}: names no folder that lies beside it. Give the labels' folder.")
+    return list(folders)
+
+
 def _names_in(folder: Path) -> Names | None:
     """Return the class names that a YAML file or a list in this folder gives."""
     files = sorted(
@@ -96,21 +118,25 @@ def _names_in(folder: Path) -> Names | None:
         key=lambda file: file.stem.lower() not in ("data", "dataset"),
     )
     for file in files:
-        if file.suffix.lower() in (".yaml", ".yml") and (names := _names_in_yaml(file)):
+        if is_config(file) and (names := _names_in_yaml(file)):
             return names
     for file in filter(is_name_list, files):
         return dict(enumerate(filter(None, map(str.strip, read_text(file).splitlines())))) or None
     return None
 
 
-def _names_in_yaml(path: Path) -> Names | None:
+def _read_config(path: Path) -> dict[str, Any]:
     try:
         # This loader keeps all values text: a class may be called "no" or "007".
         config = yaml.load(read_text(path), yaml.BaseLoader)
     except yaml.YAMLError as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{path}: is not valid YAML ({cause}). Correct it.") from error
-    names = config.get("names") if isinstance(config, dict) else None
+    return config if isinstance(config, dict) else {}
+
+
+def _names_in_yaml(path: Path) -> Names | None:
+    names = _read_config(path).get("names")
     if not names:
         return None
     if isinstance(names, list):

@@ -1,0 +1,93 @@
+"""Report what labels or rasters hold, and what is wrong with them.
+
+The status is 0 unless the data cannot be used.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from d2ext.cli.data_options import add_data_options, data_options
+from d2ext.errors import InputError
+
+_LISTED_RASTERS = 10
+_SHEET_SUFFIXES = (".png", ".jpg", ".jpeg")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", type=Path, metavar="DATA", help="a folder or file of labels, or an image"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--sheet", type=Path, metavar="FILE", help="draw some of the labels into a new PNG or JPEG"
+    )
+    parser.add_argument(
+        "--decode", action="store_true", help="also decode the images, to find damaged ones"
+    )
+    add_data_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from d2ext.atomic import atomic_output
+    from d2ext.data.check import check_dataset
+    from d2ext.data.contact_sheet import draw_contact_sheet
+    from d2ext.formats import load_dataset
+
+    if args.sheet and (args.sheet.exists() or args.sheet.suffix.lower() not in _SHEET_SUFFIXES):
+        raise InputError(f"{args.sheet}: give --sheet the name of a new .png or .jpg file.")
+    dataset = load_dataset(args.data, **data_options(args))
+    report = check_dataset(dataset, decode=args.decode)
+    findings = {"notes": dataset.notes, "warnings": report.warnings, "errors": report.errors}
+    if args.json:
+        print(json.dumps(report.summary | findings, indent=2))
+    else:
+        print(*_summary_lines(report.summary), sep="\n")
+        for heading, lines in findings.items():
+            for line in lines:
+                print(f"{heading[:-1]}: {line}")
+    if report.errors:
+        raise InputError(f"{args.data} cannot be used. {report.errors[0]}")
+    if args.sheet:
+        with atomic_output(args.sheet) as draft:
+            draw_contact_sheet(dataset).save(draft)
+
+
+def _summary_lines(summary: dict[str, Any]) -> Iterator[str]:
+    def parts(counts: dict[str, int]) -> str:
+        return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+    kinds = summary["kinds"] | {"difficult": summary["difficult"]}
+    yield f"format   {summary['format']}"
+    yield f"images   {summary['images']:,} ({parts(summary['states'])})"
+    yield f"objects  {summary['objects']:,} ({parts(kinds)})"
+    yield from _table("class", summary["classes"])
+    sizes = {name.replace("_", " "): size for name, size in summary["sizes"].items() if size}
+    yield from _table("pixels", sizes)
+    for raster in summary["rasters"][:_LISTED_RASTERS]:
+        yield from _raster_lines(raster)
+    if (rest := len(summary["rasters"]) - _LISTED_RASTERS) > 0:
+        yield f"and {rest:,} more rasters, which --json lists"
+    yield ""
+
+
+def _table(title: str, rows: dict[str, dict[str, float]]) -> Iterator[str]:
+    if rows:
+        width = max(map(len, [title, *rows]))
+        yield "\n" + title.ljust(width) + "".join(f"{key:>10}" for key in next(iter(rows.values())))
+        for name, row in rows.items():
+            yield name.ljust(width) + "".join(f"{value:>10,.0f}" for value in row.values())
+
+
+def _raster_lines(raster: dict[str, Any]) -> Iterator[str]:
+    resolution, nodata, share = raster["resolution"], raster["nodata"], raster["labeled_share"]
+    yield f"\n{raster['path']}"
+    yield f"  size        {raster['width']:,} x {raster['height']:,} pixels"
+    yield f"  CRS         {raster['crs'] or 'none'}"
+    yield f"  resolution  {f'{resolution:.3g} m per pixel' if resolution else 'unknown'}"
+    yield f"  bands       {', '.join(raster['bands'])} ({raster['dtype']})"
+    yield f"  nodata      {'none' if nodata is None else nodata}"
+    if share is not None:
+        yield f"  labeled     {share:.1%} of it"

@@ -1,0 +1,44 @@
+"""Write labels in another format.
+
+OUT gets the labels and a copy of the images. Notes say what the format cannot hold.
+"""
+
+import argparse
+import logging
+from pathlib import Path
+
+from d2ext.cli.data_options import add_data_options, data_options
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path, metavar="DATA", help="a folder or file of labels")
+    parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+    parser.add_argument(
+        "--to",
+        required=True,
+        choices=("dota", "coco", "voc", "yolo", "yolo-obb"),
+        help="the format to write",
+    )
+    parser.add_argument("--labels-only", action="store_true", help="do not copy the images")
+    add_data_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from d2ext.errors import InputError
+    from d2ext.formats import load_dataset, write_dataset
+    from d2ext.formats.text import counted
+    from d2ext.formats.write import refuse_existing
+
+    refuse_existing(args.out)
+    dataset = load_dataset(args.data, **data_options(args))
+    for note in dataset.notes:
+        logger.warning(note)
+    labeled = [scene.objects for scene in dataset.scenes if scene.objects is not None]
+    if not labeled:
+        raise InputError(f"{args.data}: has no labels to convert. `d2ext check` shows what it has.")
+    for note in write_dataset(dataset, args.out, args.to, copy_images=not args.labels_only):
+        logger.warning(note)
+    objects, images = counted(sum(map(len, labeled)), "object"), counted(len(labeled), "image")
+    print(f"Converted {objects} on {images} from {dataset.format} to {args.to}, in {args.out}.")

@@ -1,0 +1,150 @@
+"""Reading vector layers, and bringing them into a raster's pixels."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio.warp
+import shapely
+from numpy.typing import NDArray
+from rasterio._err import CPLE_BaseError
+from rasterio.crs import CRS
+
+from d2ext.errors import InputError
+from d2ext.formats.source import Source
+from d2ext.formats.text import check_size, read_head, read_text
+from d2ext.geometry.boxes import Floats
+from d2ext.raster.info import ImageInfo, is_tiff
+
+SUFFIXES = (".gpkg", ".shp", ".geojson", ".json")
+
+_SIGNATURES = {".gpkg": "SQLite format 3", ".shp": "\0\0'\n"}
+_GEOJSON = re.compile(r'"type"\s*:\s*"Feature(Collection)?"|"features"\s*:\s*\[')
+_LINKED_CRS = re.compile(r'"crs"\s*:\s*\{(?:[^{}]|\{[^{}]*\})*"(?:href|url)"', re.IGNORECASE)
+
+Geometries = NDArray[np.object_]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """The features of a layer, one row each. A feature without a shape has None."""
+
+    file: Path
+    name: str
+    crs: CRS | None
+    ids: NDArray[np.int64]
+    geometries: Geometries
+    columns: dict[str, list[Any]]
+
+    def in_pixels(self, raster: ImageInfo) -> tuple[NDArray[np.intp], Geometries]:
+        """Return the rows that touch a georeferenced raster, and their shapes in its pixels."""
+        assert raster.transform is not None
+        frame = shapely.box(0, 0, raster.width, raster.height)
+        to_pixels = ~raster.transform
+
+        def convert(points: Floats) -> Floats:
+            x, y = points.T
+            if self.is_reprojected(raster):
+                x, y = map(np.array, rasterio.warp.transform(self.crs, raster.crs, x, y))
+            return np.column_stack(to_pixels * (x, y))
+
+        try:
+            # Ground far from a raster can lie outside what its projection covers.
+            rows = np.flatnonzero(shapely.intersects(self.geometries, self._footprint(raster)))
+            shapes = shapely.transform(self.geometries[rows], convert)
+        except CPLE_BaseError as error:
+            raise InputError(
+                f"{self.file}: cannot be brought from {self.crs} into {raster.crs} ({error}). "
+                "Check the CRS of the layer and of the raster."
+            ) from error
+        touching = shapely.intersects(shapes, frame)
+        return rows[touching], shapes[touching]
+
+    def is_reprojected(self, raster: ImageInfo) -> bool:
+        return bool(self.crs and raster.crs and self.crs != raster.crs)
+
+    def _footprint(self, raster: ImageInfo) -> shapely.Geometry:
+        """Return an upright box around a raster, in the layer's CRS."""
+        assert raster.transform is not None
+        x, y = raster.transform * (
+            np.array([0, 0, 1, 1]) * raster.width,
+            np.array([0, 1, 0, 1]) * raster.height,
+        )
+        bounds = x.min(), y.min(), x.max(), y.max()
+        if self.is_reprojected(raster):
+            bounds = rasterio.warp.transform_bounds(raster.crs, self.crs, *bounds)
+        west, south, east, north = bounds
+        if west > east:  # across the 180th meridian
+            west, east = -180, 180
+        return shapely.box(west, south, east, north)
+
+
+def is_vector_file(path: Path) -> bool:
+    """Tell by the content, since GDAL would open a disguised file that points at other files."""
+    head, signature = read_head(path), _SIGNATURES.get(path.suffix.lower())
+    if signature:
+        return head.startswith(signature)
+    return head.lstrip().startswith("{") and bool(_GEOJSON.search(head))
+
+
+def layer_names(path: Path) -> list[str]:
+    """Return the layers that have shapes. The only layer of other files is named by their stem."""
+    if path.suffix.lower() != ".gpkg":
+        return [path.stem]
+    with _opening(path) as (pyogrio, address):
+        return [name for name, geometry in pyogrio.list_layers(address) if geometry]
+
+
+def read_layer(path: Path, name: str) -> Layer:
+    with _opening(path) as (pyogrio, address):
+        meta, ids, shapes, columns = pyogrio.raw.read(
+            address,
+            layer=name if path.suffix.lower() == ".gpkg" else None,
+            force_2d=True,
+            return_fids=True,
+            datetime_as_string=True,
+        )
+    geometries = shapely.from_wkb(shapes, on_invalid="fix")
+    geometries[shapely.is_empty(geometries)] = None
+    crs = CRS.from_user_input(meta["crs"]) if meta["crs"] else None
+    placed = crs is not None and (crs.is_projected or crs.is_geographic)
+    # GeoJSON that names no CRS counts as degrees, though scripts often write meters into it.
+    if crs and crs.is_geographic and (abs(shapely.get_coordinates(geometries)) > 360).any():
+        placed = False
+    values = {field: column.tolist() for field, column in zip(meta["fields"], columns, strict=True)}
+    return Layer(path, name, crs if placed else None, ids, geometries, values)
+
+
+def georeferenced(source: Source) -> dict[Path, ImageInfo]:
+    """Return the headers of the images that have a place on the map."""
+    headers = {image: source.header(image) for image in filter(is_tiff, source.images.images)}
+    return {image: info for image, info in headers.items() if info and info.transform}
+
+
+@contextmanager
+def _opening(path: Path) -> Iterator[tuple[Any, str]]:
+    """Yield pyogrio and its address for a file, and turn failures into an error that names it."""
+    import pyogrio  # slow to load, and most data sets need none of it
+
+    check_size(path)
+    if not is_vector_file(path):
+        raise InputError(f"{path}: is no GeoPackage, Shapefile or GeoJSON. Export the layer again.")
+    address = str(path.absolute())
+    if path.suffix.lower() not in _SIGNATURES:
+        address = f"GeoJSON:{address}"
+        if _LINKED_CRS.search(read_text(path)):
+            raise InputError(
+                f"{path}: its CRS is a link, which is not followed. Name an EPSG code."
+            )
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield pyogrio, address
+    except (RuntimeError, UnicodeDecodeError) as error:  # pyogrio's errors share no other base
+        cause = " ".join(str(error).split())
+        raise InputError(f"{path}: cannot read this layer ({cause}). Export it again.") from error
