@@ -18,6 +18,12 @@ def load_source(source: str | Path, **options: Any) -> Dataset:
         return replace(dataset, scenes=tuple(attach_origins(dataset.scenes)))
     if str(source) != path.name:
         raise InputError(f"{source}: no such file or folder. Check the path.")
+    if options:
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in options)
+        raise InputError(
+            f"{source}: no such file or folder. Check the path, or if it names a registered "
+            f"data set, leave out {flags}."
+        )
     try:
         from d2ext.data.catalog import load_registered
     except ModuleNotFoundError as error:

@@ -13,6 +13,8 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from d2ext.errors import InputError
+from d2ext.formats.images import fold, stated_path
+from d2ext.formats.text import read_text, some
 from d2ext.raster.info import IMAGE_SUFFIXES
 from d2ext.records import Scene
 
@@ -41,7 +43,7 @@ def keep_labeled(scenes: Sequence[Scene], spec: str, *, seed: int) -> list[Scene
         if not kept:
             raise InputError(f"{spec}: none of the listed images has labels. List labeled images.")
         if bare := {s.group for s in listed} - {s.group for s in kept}:
-            logger.warning("%s lists images without labels: %s.", spec, _some(sorted(bare)))
+            logger.warning("%s lists images without labels: %s.", spec, some(sorted(bare)))
     return [scene if scene in kept else without_labels(scene) for scene in scenes]
 
 
@@ -69,18 +71,18 @@ def listed_scenes(scenes: Sequence[Scene], list_file: Path) -> list[Scene]:
     for entry in entries:
         ending = next((each for each in _spellings(entry) if each in ending_in), None)
         if ending is None:
-            unknown.append(entry)
+            unknown.append(repr(entry))
             continue
-        names = [ending] if ending in named else ending_in[ending]
+        names = [name for name in ending_in[ending] if fold(name) == ending] or ending_in[ending]
         if len(names) > 1:
             raise InputError(
-                f"{list_file}: {entry!r} could be any of {_some(names)}. Add its folder."
+                f"{list_file}: {entry!r} could be any of {some(names)}. Add its folder."
             )
         found.update(named[names[0]])
     if unknown:
         raise InputError(
             f"{list_file}: {len(unknown)} of its {len(entries)} names match no image: "
-            f"{_some(unknown)}. List one image a line; this data has {_some(list(named))}."
+            f"{some(unknown)}. List one image a line; this data has {some(named)}."
         )
     return [scene for scene in scenes if scene in found]
 
@@ -174,10 +176,7 @@ def _percentage(spec: str) -> float:
 def _read_names(path: Path) -> list[str]:
     if not path.is_file():
         raise InputError(f"{path}: no such list file. Give a file of image names, or write 20%.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from error
+    text = read_text(path)
     if path.suffix.lower() == ".json":
         try:
             names = json.loads(text)
@@ -196,16 +195,11 @@ def _read_names(path: Path) -> list[str]:
 
 def _spellings(entry: str) -> list[str]:
     """Return the names that a list's entry could mean, the most specific first."""
-    path = entry.replace("\\", "/")
-    suffix = PurePosixPath(path).suffix
-    forms = [path, path.removesuffix(suffix)] if suffix.lower() in _LISTED_SUFFIXES else [path]
+    path = stated_path(entry)
+    forms = [path, path.with_suffix("")] if path.suffix.lower() in _LISTED_SUFFIXES else [path]
     return [name for names in zip(*map(_endings, forms), strict=True) for name in names]
 
 
-def _endings(path: str) -> list[str]:
-    parts = path.split("/")
+def _endings(path: str | PurePosixPath) -> list[str]:
+    parts = fold(str(path)).split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (", ..." if len(names) > 3 else "")
