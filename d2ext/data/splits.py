@@ -67,13 +67,13 @@ def listed_scenes(scenes: Sequence[Scene], list_file: Path) -> list[Scene]:
             ending_in[ending].append(name)
 
     found: set[Scene] = set()
-    unknown = []
+    unknown: list[str] = []
     for entry in entries:
-        ending = next((each for each in _spellings(entry) if each in ending_in), None)
-        if ending is None:
+        key = next((each for each in _spellings(entry) if each in ending_in), None)
+        if key is None:
             unknown.append(repr(entry))
             continue
-        names = [name for name in ending_in[ending] if fold(name) == ending] or ending_in[ending]
+        names = [name for name in ending_in[key] if fold(name) == key] or ending_in[key]
         if len(names) > 1:
             raise InputError(
                 f"{list_file}: {entry!r} could be any of {some(names)}. Add its folder."

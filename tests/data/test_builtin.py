@@ -202,3 +202,11 @@ def test_too_few_mosaics_point_to_the_random_split(root):
     make_pine(root, regions=["only"])
     with pytest.raises(InputError, match=r"has 3 in all.*pine_random"):
         load("pine_val")
+
+
+def test_tiles_outside_a_mosaics_folder_are_pointed_out(root):
+    region = make_pine(root, regions=["only"]) / "only"
+    assert not load("pine_train").notes
+    for file in (region / "flight1").glob("1_a.*"):
+        file.rename(region / file.name)
+    assert "only/1_a" in load("pine_train").notes[0]

@@ -78,7 +78,7 @@ def _find(*places: str) -> Path:
 
 def _scenes(part: str) -> list[Scene]:
     images, labels = _find(f"JPEGImages-{part}", "JPEGImages"), _find(_LABELS)
-    names = set()
+    names: set[str] = set()
     for split in ("train", "val") if part == "trainval" else (part,):
         listing = _find(*(f"{place}/{split}.txt" for place in ("ImageSets/Main", "Main")))
         names.update(line for _, line in content_lines(read_text(listing)))

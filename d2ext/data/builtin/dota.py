@@ -1,6 +1,6 @@
 """DOTA v1.0, v1.5 and v2.0, as PWOOD trains and validates on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -86,7 +86,7 @@ VERSIONS = (
 
 
 def entries() -> dict[str, Entry]:
-    parts = {
+    parts: dict[str, Callable[[Version], Dataset]] = {
         "train": partial(_tiled, splits=["train"]),
         **{f"train_{ratio}": partial(_train_part, ratio=ratio) for ratio in PWOOD_RATIOS},
         "trainval": partial(_tiled, splits=["train", "val"]),

@@ -13,6 +13,7 @@ from d2ext.data.tiling import TileRules
 from d2ext.errors import InputError
 from d2ext.formats import load_dataset
 from d2ext.formats.manifest import attach_origins
+from d2ext.formats.text import some
 from d2ext.raster.info import describe
 from d2ext.records import Dataset, Origin, Scene
 
@@ -42,7 +43,7 @@ def entries() -> dict[str, Entry]:
     metadata = {"regions": found, "label_ratios": list(RATIOS)}
     sets = {}
 
-    def add(name: str, split: Splitter, part: str, ratio: int = 100, **more: str) -> None:
+    def add(name: str, split: Splitter, part: str, ratio: int = 100, /, **more: str) -> None:
         load = partial(_load, name, split, part, ratio)
         sets[name] = Entry(load, {**metadata, **more, "label_ratio": ratio})
 
@@ -104,6 +105,7 @@ def _read() -> tuple[dict[Scene, str], tuple[str, ...]]:
     """Return the mosaic of each tile that passes the entropy filter, and the readers' notes."""
     mosaics: dict[Scene, str] = {}
     notes: list[str] = []
+    loose: list[str] = []
     for region in regions():
         folder = data_folder("pine") / region
         dataset = load_dataset(folder)
@@ -114,11 +116,18 @@ def _read() -> tuple[dict[Scene, str], tuple[str, ...]]:
                 "`d2ext tile --size 600 --overlap 0`, and put the tiles in its place."
             )
         for tile, mosaic in _tiles(attach_origins(dataset.scenes), folder):
+            if mosaic == tile.name:
+                loose.append(f"{region}/{mosaic}")
             origin = tile.origin and replace(tile.origin, scene=f"{region}/{tile.origin.scene}")
             named = replace(tile, name=f"{region}/{tile.name}", origin=origin)
             mosaics[named] = f"{region}/{mosaic}"
     if not any(tile.objects for tile in mosaics):
         raise missing(data_folder("pine"), "holds no labeled pine images", _LAYOUT)
+    if loose:
+        notes.append(
+            f"Each of these tiles counts as a mosaic: {some(loose)}. Put the tiles of one mosaic "
+            "into one folder, or neighbors will be both trained and tested on."
+        )
     return mosaics, tuple(notes)
 
 
