@@ -1,5 +1,6 @@
 """Planning the overlapping tiles that cover an image."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -10,6 +11,35 @@ class Window(NamedTuple):
     y: int
     width: int
     height: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a model looks at an image.
+
+    Attributes:
+        size: Side of a tile, in the network's pixels.
+        overlap: Pixels that neighboring tiles share.
+        scale: Network pixels per image pixel, for images that have no ground resolution.
+        resolution: Meters per network pixel, if the model was trained on georeferenced images.
+        fixed: Whether the network needs tiles of exactly `size`, so that small images are padded.
+    """
+
+    size: int
+    overlap: int
+    scale: float = 1.0
+    resolution: float | None = None
+    fixed: bool = False
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.overlap < self.size and self.scale > 0 and (self.resolution or 1) > 0):
+            raise ValueError(f"Need 0 <= overlap < size, and a positive scale, got {self}.")
+
+    def scale_for(self, resolution: float | None) -> float:
+        """Return the factor by which to resample an image of this ground resolution."""
+        scale = resolution / self.resolution if resolution and self.resolution else self.scale
+        # Resampling blurs, which is not worth it for a rounding difference.
+        return 1.0 if abs(scale - 1) < 0.02 else scale
 
 
 def tile_starts(length: int, size: int, overlap: int) -> list[int]:

@@ -1,0 +1,41 @@
+"""Score a model on labeled images."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from d2ext.cli.data_options import add_data_options, data_options
+
+if TYPE_CHECKING:
+    from d2ext.evaluation.scores import Scores
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL")
+    add_scoring_options(parser)
+    parser.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
+
+
+def add_scoring_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", required=True, help="a folder or file of labels, or a name in the catalog")
+    add_data_options(parser)
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--count-difficult", action="store_true", help="count difficult objects (DOTA protocol)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from d2ext.data.preparation import load_checked
+    from d2ext.evaluation.dota import DotaScorer
+    from d2ext.evaluation.model import evaluate_model
+    from d2ext.inference.loading import load_model
+
+    dataset = load_checked(args.data, **data_options(args))
+    predictor = load_model(args.model, device=args.device)
+    scorer = DotaScorer(count_difficult=True) if args.count_difficult else None
+    show(evaluate_model(predictor, dataset, scorer), as_json=args.json)
+
+
+def show(scores: "Scores", *, as_json: bool) -> None:
+    print(json.dumps(scores.to_json(), indent=2) if as_json else scores)

@@ -1,0 +1,119 @@
+"""Train a detector. It writes the folder OUTPUT/model."""
+
+import argparse
+import logging
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from d2ext.cli.data_options import add_data_options, data_options
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+_KEYS = {
+    "data": "data.train",
+    "val": "data.val",
+    "unlabeled": "data.unlabeled",
+    "labeled": "data.labeled",
+    "label_kind": "data.label_kind",
+    "known": "data.known",
+    "minutes": "train.minutes",
+    "output": "train.output_dir",
+    "init": "train.init_checkpoint",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_training_options(parser)
+    add = parser.add_argument
+    add("--val", metavar="DATA", help="labels to validate on (default: hold some images out)")
+    add("--unlabeled", nargs="+", metavar="PATH", help="more images or mosaics, without labels")
+    add("--init", metavar="MODEL", help="start from this model, which may have other classes")
+    add("--eval-only", action="store_true", help="score --init, or else OUTPUT/model, on --val")
+    start = parser.add_mutually_exclusive_group().add_argument
+    start("--resume", action="store_true", help="continue from the last checkpoint in OUTPUT")
+    start("--overwrite", action="store_true", help="replace an earlier run in OUTPUT")
+    add = parser.add_argument_group("several GPUs, as in Detectron2").add_argument
+    add("--num-gpus", type=int, default=1, metavar="N", help="per machine")
+    add("--num-machines", type=int, default=1, metavar="N")
+    add("--machine-rank", type=int, default=0, metavar="N")
+    add("--dist-url", default="auto", metavar="URL")
+
+
+def add_training_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options of every command that trains."""
+    add = parser.add_argument
+    add("--config-file", required=True, metavar="CONFIG", help="a file, or a name: pwood/default")
+    add("--data", help="a folder or file of labels, or a name in the catalog")
+    add_data_options(parser)
+    add("--labeled", metavar="LIST_FILE|PERCENT", help="the images that keep their labels")
+    add("--label-kind", metavar="KIND", help="point, hbox, rbox, or a mixture: rbox:1,point:2")
+    add("--known", nargs="+", metavar="CLASS", help="the classes to learn; NAME=A+B merges two")
+    add("--minutes", type=float, metavar="M", help="fit the whole schedule to this time")
+    add("--output", metavar="DIR")
+    add("overrides", nargs="*", metavar="key=value", help="changes to the config")
+
+
+def configure(args: argparse.Namespace) -> "DictConfig":
+    """Load the config, with the options and the overrides applied."""
+    from d2ext.config import get_config, set_value
+
+    options, overrides = dict(vars(args)), list(args.overrides)
+    # A list option swallows the overrides that follow it. They are told by their dotted keys.
+    for name in ("unlabeled", "known"):
+        items = options.get(name) or []
+        swallowed = [x for x in items if "." in x.rpartition("=")[0] and not Path(x).exists()]
+        options[name] = [item for item in items if item not in swallowed] or None
+        overrides += swallowed
+    config = get_config(args.config_file, overrides)
+    for name, key in _KEYS.items():
+        if options.get(name) is not None:
+            set_value(config, key, options[name])
+    if reader := data_options(args):
+        set_value(config, "data.reader", reader)
+    return config
+
+
+def run(args: argparse.Namespace) -> None:
+    started = time.monotonic()
+    from d2ext.engine.processes import launch
+
+    launch(
+        _run_process,
+        (args, started),
+        num_gpus=args.num_gpus,
+        num_machines=args.num_machines,
+        machine_rank=args.machine_rank,
+        dist_url=args.dist_url,
+    )
+
+
+def _run_process(args: argparse.Namespace, started: float) -> None:
+    from detectron2.utils import comm
+
+    from d2ext.cli import show_messages
+    from d2ext.engine.eval_only import evaluate_run
+    from d2ext.engine.train import train
+    from d2ext.inference.card import read_card
+
+    show_messages()
+    if not comm.is_main_process():
+        logging.getLogger("d2ext").setLevel(logging.ERROR)
+    config = configure(args)
+    if args.eval_only:
+        scores = evaluate_run(config)
+        if comm.is_main_process():
+            print(scores)
+        return
+    folder = train(config, resume=args.resume, overwrite=args.overwrite, started=started)
+    if comm.is_main_process():
+        card = read_card(folder)
+        origin, validation = card.training, card.training["validation"]
+        quality = (
+            f"validation AP50 {validation['AP50'] or 0:.1f}" if validation else "not validated"
+        )
+        print(
+            f"Wrote {folder}: the {origin['network']} after {origin['step']} steps, {quality}, "
+            f"score threshold {card.score_threshold:.2f}."
+        )

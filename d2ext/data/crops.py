@@ -1,0 +1,217 @@
+"""Cutting training crops, at any angle and zoom, from images of any size."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import cv2
+import numpy as np
+import rasterio.features
+import shapely
+from numpy.typing import NDArray
+from rasterio.transform import Affine
+
+from d2ext.geometry.boxes import Floats, polygons_to_envelopes
+from d2ext.raster.info import describe
+from d2ext.raster.reader import Pixels, Raster, open_raster
+from d2ext.raster.windows import Tiling, Window
+from d2ext.records import Kind, Objects, Scene
+
+_CACHE_BYTES = 1 << 30
+_CACHE_OPEN_FILES = 64
+_OUTLINE_BLOCK = 1024
+_OUTLINE_CONTEXT = 256
+
+
+class Outliner(Protocol):
+    """Guesses the extent of objects from the image around their points."""
+
+    @property
+    def vertices(self) -> int: ...
+
+    def __call__(self, pixels: Pixels, points: Floats, names: NDArray[np.str_]) -> Floats:
+        """Return (M, vertices, 2) outlines for (M, 2) points."""
+        ...
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A square crop of `size` pixels that shows a point p at matrix @ (p - center) + size / 2."""
+
+    center: Floats
+    matrix: Floats
+    size: int
+
+    def carry(self, points: Floats) -> Floats:
+        return (points - self.center) @ self.matrix.T + self.size / 2
+
+    def window(self) -> Window:
+        """Return the upright part of the image that the crop draws on."""
+        reach = math.ceil(np.abs(np.linalg.inv(self.matrix)).sum(axis=1).max() * self.size / 2) + 1
+        x, y = np.floor(self.center).astype(int).tolist()
+        return Window(x - reach, y - reach, 2 * reach + 1, 2 * reach + 1)
+
+    def warp(self, values: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Turn the contents of `window()` into the crop."""
+        # OpenCV counts from the center of the first pixel, and labels from its corner.
+        shift = self.carry(np.array(self.window()[:2]) + 0.5) - 0.5
+        affine = np.column_stack([self.matrix, shift])
+        return np.asarray(cv2.warpAffine(values, affine, (self.size, self.size)), np.uint8)
+
+
+@dataclass(frozen=True)
+class Crop:
+    """Pixels and the objects that touch them, unclipped, so that a cut box keeps its angle.
+
+    Attributes:
+        outlines: (M, V, 2) guessed outlines of the objects labeled with points.
+        labeled_area: (S, S), or None if all of the crop was labeled.
+    """
+
+    pixels: Pixels
+    objects: Objects
+    outlines: Floats
+    labeled_area: NDArray[np.bool_] | None
+
+
+class Canvas:
+    """A scene at the network's scale."""
+
+    def __init__(self, scene: Scene, tiling: Tiling, outliner: Outliner | None = None) -> None:
+        assert scene.image is not None
+        info = describe(scene.image)
+        self.path, self.scale = scene.image, tiling.scale_for(info.resolution)
+        self.size = np.maximum(np.round(np.array([info.width, info.height]) * self.scale), 1)
+        self.objects = (scene.objects or Objects()).moved(scale=self.scale)
+        self.centers = self.objects.polygons.mean(axis=1)
+        self.labeled_area = scene.labeled_area and shapely.transform(
+            scene.labeled_area, lambda points: points * self.scale
+        )
+        self._envelopes = polygons_to_envelopes(self.objects.polygons)
+        self._outliner = outliner
+        self._outlines = np.repeat(self.centers[:, None], outliner.vertices if outliner else 0, 1)
+        self._lacks_outline = (self.objects.kinds == Kind.POINT) & (outliner is not None)
+
+    def crop(self, raster: Raster, placement: Placement) -> Crop:
+        window = placement.window()
+        rows = self._rows_in(window)
+        corners = placement.carry(self.objects.polygons[rows])
+        inside = ((corners.max(axis=1) > 0) & (corners.min(axis=1) < placement.size)).all(axis=1)
+        rows = rows[inside]
+        return Crop(
+            pixels=placement.warp(raster.read(window)),
+            objects=replace(self.objects[rows], polygons=corners[inside]),
+            outlines=placement.carry(self.outlines(raster, rows)),
+            labeled_area=self._labeled_mask(placement),
+        )
+
+    def outlines(self, raster: Raster, rows: NDArray[np.intp]) -> Floats:
+        """Return the outlines of these objects, found once per block of the image."""
+        pending = rows[self._lacks_outline[rows]]
+        for block in np.unique(self.centers[pending] // _OUTLINE_BLOCK, axis=0):
+            assert self._outliner is not None
+            start = np.maximum(block * _OUTLINE_BLOCK - _OUTLINE_CONTEXT, 0)
+            end = np.minimum((block + 1) * _OUTLINE_BLOCK + _OUTLINE_CONTEXT, self.size)
+            window = Window(*map(int, start), *map(int, np.maximum(end - start, 1)))
+            near = self._rows_in(window)
+            found = start + self._outliner(
+                raster.read(window), self.centers[near] - start, self.objects.names[near]
+            )
+            own = (self.centers[near] // _OUTLINE_BLOCK == block).all(axis=1)
+            self._outlines[near[own]] = found[own]
+            self._lacks_outline[near[own]] = False
+        return self._outlines[rows]
+
+    def _rows_in(self, window: Window) -> NDArray[np.intp]:
+        start = np.array(window[:2])
+        low, high = self._envelopes[:, :2], self._envelopes[:, 2:]
+        return np.flatnonzero(((high >= start) & (low <= start + window[2:])).all(axis=1))
+
+    def _labeled_mask(self, placement: Placement) -> NDArray[np.bool_] | None:
+        if self.labeled_area is None:
+            return None
+        x, y, width, height = placement.window()
+        part = shapely.clip_by_rect(self.labeled_area, x, y, x + width, y + height)
+        mask = np.zeros((height, width), np.uint8)
+        if not part.is_empty:
+            rasterio.features.rasterize([part], out=mask, transform=Affine.translation(x, y))
+        return placement.warp(mask) > 0
+
+
+class RasterCache:
+    """The images used last, up to a fixed amount of memory and of open files."""
+
+    def __init__(self) -> None:
+        self._open: OrderedDict[Canvas, Raster] = OrderedDict()
+        self._bytes = 0
+
+    def __getitem__(self, canvas: Canvas) -> Raster:
+        if canvas not in self._open:
+            raster = open_raster(canvas.path, canvas.scale)
+            self._bytes += self._cost(raster)
+            while self._open and self._bytes > _CACHE_BYTES:
+                oldest = self._open.popitem(last=False)[1]
+                self._bytes -= self._cost(oldest)
+                oldest.close()
+            self._open[canvas] = raster
+        self._open.move_to_end(canvas)
+        return self._open[canvas]
+
+    @staticmethod
+    def _cost(raster: Raster) -> int:
+        return raster.nbytes or _CACHE_BYTES // _CACHE_OPEN_FILES
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RasterCache, ()  # open files cannot travel to loader workers
+
+
+class CropSampler:
+    """Chooses where to crop: near an object, or anywhere on the ground that may be used.
+
+    Objects are rare in aerial images, so uniform crops would spend most steps on empty ground.
+    Rare classes are favored: a class's share grows with the square root of its count.
+    """
+
+    def __init__(self, canvases: Sequence[Canvas], *, size: int, near_objects: float) -> None:
+        self._canvases, self._size = canvases, size
+        self._ground = [self._rectangles(canvas) for canvas in canvases]
+        # The square root keeps one mosaic from drowning out a folder of photos.
+        self._by_area = np.sqrt([areas[-1] for _, areas in self._ground]).cumsum()
+        self._owners = np.repeat(np.arange(len(canvases)), [len(c.objects) for c in canvases])
+        self._centers = np.concatenate([canvas.centers for canvas in canvases])
+        names = np.concatenate([canvas.objects.names for canvas in canvases])
+        _, classes, counts = np.unique(names, return_inverse=True, return_counts=True)
+        self._by_class = (counts[classes] ** -0.5).cumsum()
+        self._near_objects = near_objects if len(names) else 0.0
+
+    def draw(self, rng: np.random.Generator, matrix: Floats) -> tuple[Canvas, Floats]:
+        """Return a scene and a crop's center in it."""
+        reach = self._size / 2 / math.sqrt(abs(np.linalg.det(matrix)))
+        if rng.random() < self._near_objects:
+            index = _weighted(rng, self._by_class)
+            canvas = self._canvases[self._owners[index]]
+            center = self._centers[index] + rng.uniform(-0.6, 0.6, 2) * reach
+            # A crop may overhang, or else objects at an image's edge would sit in its corners.
+            slack = reach / 2
+        else:
+            index = _weighted(rng, self._by_area)
+            canvas, (rectangles, areas) = self._canvases[index], self._ground[index]
+            center = rng.uniform(*rectangles[_weighted(rng, areas)].reshape(2, 2))
+            slack = 0.0
+        inset = np.minimum(reach - slack, canvas.size / 2)
+        center = np.clip(center, inset, canvas.size - inset)
+        return canvas, np.round(center)
+
+    @staticmethod
+    def _rectangles(canvas: Canvas) -> tuple[Floats, Floats]:
+        """Return envelopes of the usable ground, and their cumulative areas."""
+        if not canvas.labeled_area:
+            return np.array([[0, 0, *canvas.size]]), canvas.size.prod(keepdims=True)
+        parts = shapely.get_parts(canvas.labeled_area)
+        return shapely.bounds(parts), shapely.area(parts).cumsum()
+
+
+def _weighted(rng: np.random.Generator, cumulative: Floats) -> int:
+    return int(np.searchsorted(cumulative, rng.random() * cumulative[-1]))

@@ -1,0 +1,112 @@
+"""Choosing the scale, the crop and the tiles from the sizes of the labeled objects."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from d2ext.data.crops import Canvas, Outliner
+from d2ext.geometry.boxes import Floats, polygons_to_boxes
+from d2ext.raster.info import describe
+from d2ext.raster.reader import open_raster
+from d2ext.raster.windows import Tiling
+from d2ext.records import Kind, Scene
+
+_SCENES_MEASURED = 200
+_POINTS_MEASURED = 50  # per scene
+_STRIDE = 32
+_TILE = 1024
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Sizes in the network's pixels. Those left as None are fitted to the data.
+
+    Attributes:
+        scale: Network pixels per image pixel.
+        resolution: Meters per network pixel, for georeferenced images.
+        crop: Side of a training crop.
+        tile, overlap: For prediction.
+        object_length: The range into which `scale` brings the median object's longer side.
+            Larger objects waste time, and smaller ones fall between the network's locations.
+        crop_range: Limits of a fitted crop.
+        crop_per_object: A fitted crop is this many times the 90th percentile of the lengths.
+        tile_is_crop: Whether the network only works at the size that it was trained at.
+    """
+
+    scale: float | None = None
+    resolution: float | None = None
+    crop: int | None = None
+    tile: int | None = None
+    overlap: int | None = None
+    object_length: tuple[float, float] = (24.0, 40.0)
+    crop_range: tuple[int, int] = (128, 320)
+    crop_per_object: float = 1.5
+    tile_is_crop: bool = False
+
+    def __post_init__(self) -> None:
+        for name, size in (("crop", self.crop), ("tile", self.tile)):
+            if size is not None and (not isinstance(size, int) or size < 64 or size % _STRIDE):
+                raise ValueError(f"{name} must be a multiple of {_STRIDE} from 64 up, got {size}.")
+        for name, factor in (("scale", self.scale), ("resolution", self.resolution)):
+            if factor is not None and not (isinstance(factor, int | float) and factor > 0):
+                raise ValueError(f"{name} must be a positive number, got {factor}.")
+        if self.overlap is not None and not isinstance(self.overlap, int):
+            raise ValueError(f"overlap must be a whole number, got {self.overlap}.")
+
+    def fit(self, scenes: Sequence[Scene], outliner: Outliner | None) -> tuple[int, Tiling]:
+        """Return the crop size and the tiling for these labeled scenes."""
+        scenes = [scene for scene in scenes if scene.objects]
+        scenes = scenes[:: math.ceil(len(scenes) / _SCENES_MEASURED)]
+        resolutions = [r for s in scenes if s.image and (r := describe(s.image).resolution)]
+        native = Tiling(1, 0, resolution=float(np.median(resolutions)) if resolutions else None)
+        lengths = np.concatenate([_lengths(Canvas(s, native, outliner)) for s in scenes])
+
+        scale = self.scale
+        if self.resolution and native.resolution:
+            scale = native.resolution / self.resolution
+        scale = scale or self._fit_scale(lengths)
+        typical, longest = np.percentile(lengths, [90, 99]) * scale
+        crop = self.crop or int(
+            np.clip(_round_up(self.crop_per_object * typical), *self.crop_range)
+        )
+        tile = self.tile or (crop if self.tile_is_crop else _TILE)
+        overlap = self.overlap if self.overlap is not None else min(_round_up(longest), tile // 2)
+        tiling = Tiling(tile, overlap, scale, self.resolution, self.tile_is_crop)
+        if native.resolution:
+            tiling = replace(tiling, resolution=native.resolution / scale)
+        return crop, tiling
+
+    def _fit_scale(self, lengths: Floats) -> float:
+        small, median = np.maximum(np.percentile(lengths, [10, 50]), 1)
+        low, high = self.object_length
+        # Where sizes vary widely, shrinking for the median would lose the small objects.
+        scale = max(np.clip(median, low, high) / median, min(low * 0.75 / small, 1))
+        return 1.0 if 0.87 < scale < 1.15 else round(min(float(scale), 2.0), 3)
+
+
+def most_objects(scenes: Sequence[Scene], tiling: Tiling, crop: int) -> int:
+    """Return the most objects in a crop that is centered on one of them."""
+    counts = [1]
+    for canvas in (Canvas(scene, tiling) for scene in scenes if scene.objects):
+        tree = KDTree(canvas.centers)
+        near = tree.query_ball_point(canvas.centers, crop / 2, p=np.inf, return_length=True)
+        counts.append(int(near.max()))
+    return max(counts)
+
+
+def _lengths(canvas: Canvas) -> Floats:
+    is_point = canvas.objects.kinds == Kind.POINT
+    lengths = polygons_to_boxes(canvas.objects.polygons[~is_point])[:, 2]
+    if not is_point.any():
+        return lengths
+    points = np.flatnonzero(is_point)[:_POINTS_MEASURED]
+    with open_raster(canvas.path, canvas.scale) as raster:
+        outlines = canvas.outlines(raster, points)
+    return np.concatenate([lengths, polygons_to_boxes(outlines)[:, 2]])
+
+
+def _round_up(pixels: float) -> int:
+    return _STRIDE * max(math.ceil(pixels / _STRIDE), 1)

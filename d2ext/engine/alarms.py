@@ -1,0 +1,71 @@
+"""Warnings for the ways in which teacher-student training fails without an error."""
+
+import logging
+from typing import Any
+
+from detectron2.engine import HookBase
+
+from d2ext.engine.clock import Clock
+from d2ext.engine.validation import Validation
+
+logger = logging.getLogger(__name__)
+
+_FLOOD = 0.5  # of all that could be selected
+_COLLAPSE = 0.5  # of the best AP50 so far
+_LEARNED = 10.0  # AP50
+
+
+class Alarms(HookBase):
+    """Raises each alarm once.
+
+    Args:
+        patience: Steps in a row that the pseudo-labels must look wrong.
+
+    Attributes:
+        raised: The messages, by the alarm's name.
+    """
+
+    def __init__(self, *, validation: Validation, clock: Clock, patience: int = 50) -> None:
+        self._validation, self._clock, self._patience = validation, clock, patience
+        self._streaks = {"none": 0, "flood": 0}
+        self.raised: dict[str, str] = {}
+
+    def after_step(self) -> None:
+        latest = self.trainer.storage.latest().get("pseudo/share")
+        if latest is not None:
+            for name, holds in (("none", latest[0] == 0), ("flood", latest[0] > _FLOOD)):
+                self._streaks[name] = (self._streaks[name] + 1) * holds
+        if self._streaks["none"] >= self._patience:
+            self._raise(
+                "none",
+                f"the teacher gave no pseudo-label for {self._patience} steps. Either the unlabeled "
+                "images hold no objects, or it is still too unsure: raise phases.burn_in, train "
+                "longer, or lower the filter's threshold.",
+            )
+        if self._streaks["flood"] >= self._patience:
+            self._raise(
+                "flood",
+                f"the teacher labeled over {_FLOOD:.0%} of its candidates for {self._patience} "
+                "steps, so it is teaching noise. Raise phases.burn_in or the filter's threshold.",
+            )
+        history = self._validation.history
+        if len(history) > 1 and history[-1]["past_burn_in"]:
+            *before, now = (max(entry["AP50"].values()) for entry in history)
+            if max(before) > _LEARNED and now < _COLLAPSE * max(before):
+                self._raise(
+                    "collapse",
+                    f"validation AP50 fell from {max(before):.1f} to {now:.1f} after burn-in, "
+                    "likely from wrong pseudo-labels. The model folder keeps the better weights. "
+                    "Lower phases.unsupervised_weight, or set data.use_unlabeled=False.",
+                )
+
+    def _raise(self, name: str, message: str) -> None:
+        if name not in self.raised:
+            self.raised[name] = f"Step {self._clock.step}: {message}"
+            logger.warning(self.raised[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"streaks": self._streaks, "raised": self.raised}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._streaks, self.raised = state["streaks"], state["raised"]

@@ -1,0 +1,55 @@
+"""How far a run has come. Every schedule is a function of this one fraction."""
+
+import time
+from typing import Any
+
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+
+
+class Clock(HookBase):
+    """Measures progress in steps, or in time if `minutes` is given.
+
+    Attributes:
+        step: Steps done.
+        reserve: Seconds to leave at the end, for the last validation.
+        stop_requested: Set on any process to end the run early; see `stopping`.
+        stopping: Whether this was the last step before an early end, alike on all processes.
+    """
+
+    def __init__(self, *, max_iter: int, minutes: float | None, setup_seconds: float = 0.0) -> None:
+        self._max_iter = max_iter
+        self._budget = None
+        if minutes is not None:
+            self._budget = max(minutes * 60 - setup_seconds, minutes * 30)
+        self.step, self.elapsed, self.progress, self.reserve = 0, 0.0, 0.0, 0.0
+        self.stop_requested = self.stopping = False
+
+    @property
+    def finished(self) -> bool:
+        return self.progress >= 1
+
+    def before_train(self) -> None:
+        self._origin = time.monotonic() - self.elapsed
+
+    def after_step(self) -> None:
+        self.step += 1
+        self.elapsed = time.monotonic() - self._origin
+        progress = self.step / self._max_iter
+        if self._budget is not None:
+            progress = self.elapsed / max(self._budget - self.reserve, self._budget / 2)
+        # Processes that disagreed on a phase, or on the end, would wait for each other forever.
+        votes = comm.all_gather((progress, self.stop_requested))
+        self.progress = min(max(votes[0][0], self.progress), 1.0)
+        self.stopping = any(stop for _, stop in votes) and not self.finished
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("step", "elapsed", "progress", "reserve")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # Recomputed, so that a finished run can be extended by resuming with a larger budget.
+        if self._budget is None:
+            self.progress = min(self.step / self._max_iter, 1.0)
+        elif self.elapsed < 0.9 * (self._budget - self.reserve):
+            self.progress = min(self.progress, self.elapsed / (self._budget - self.reserve))

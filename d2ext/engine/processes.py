@@ -1,0 +1,70 @@
+"""Running on several processes: under `torchrun`, or started by Detectron2's launcher."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from detectron2 import engine
+from detectron2.utils import comm
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from d2ext.errors import InputError
+
+
+def launch(
+    main: Callable[..., None],
+    args: tuple[Any, ...],
+    *,
+    num_gpus: int = 1,
+    num_machines: int = 1,
+    machine_rank: int = 0,
+    dist_url: str = "auto",
+) -> None:
+    """Call `main(*args)` in each process of the job."""
+    if num_gpus * num_machines <= 1:
+        with _torchrun_group():
+            main(*args)
+        return
+    if torch.cuda.device_count() < num_gpus:
+        raise InputError(
+            f"--num-gpus {num_gpus}: PyTorch sees {torch.cuda.device_count()} GPUs. "
+            "For several CPU processes, start the command with torchrun."
+        )
+    if num_machines > 1 and dist_url == "auto":
+        raise InputError("--num-machines needs --dist-url tcp://HOST:PORT of machine 0.")
+    engine.launch(main, num_gpus, num_machines, machine_rank, dist_url, args)
+
+
+def distributed(model: nn.Module, device: torch.device) -> nn.Module:
+    if comm.get_world_size() == 1:
+        return model
+    device_ids = [torch.cuda.current_device()] if device.type == "cuda" else None
+    # A method's own parameters rest during burn-in.
+    return DistributedDataParallel(model, device_ids=device_ids, find_unused_parameters=True)
+
+
+def share_buffers(*modules: nn.Module) -> None:
+    """Give all processes the first one's norm statistics, which each gathers from its own data."""
+    if comm.get_world_size() > 1:
+        for module in modules:
+            for buffer in module.buffers():
+                if buffer.is_floating_point():
+                    dist.broadcast(buffer, src=0)
+
+
+@contextmanager
+def _torchrun_group() -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        yield
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,80 @@
+"""Checking a config, fitting it to the data, and building the student from it."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from omegaconf import DictConfig
+
+from d2ext.config import build, set_value
+from d2ext.data.framing import most_objects
+from d2ext.data.labels import count_objects
+from d2ext.data.preparation import TrainingData
+from d2ext.engine.student import Student
+from d2ext.errors import InputError
+from d2ext.inference.card import read_card
+from d2ext.inference.store import load_weights, read_weights
+from d2ext.modeling.detector import Detector
+from d2ext.modeling.precision import pick_device
+from d2ext.raster.windows import Tiling
+from d2ext.records import Kind
+
+logger = logging.getLogger(__name__)
+
+
+def check_settings(settings: DictConfig) -> None:
+    for key, least, optional in (
+        ("max_iter", 1, False),
+        ("minutes", 1e-3, True),
+        ("seed", 0, False),
+        ("workers", 0, True),
+    ):
+        value = settings[key]
+        valid = isinstance(value, int | float) and least <= value < float("inf")
+        if not (valid or (optional and value is None)):
+            raise InputError(f"train.{key} is {value}, and must be a number from {least} up.")
+
+
+def fit_to_data(config: DictConfig, data: TrainingData) -> Tiling:
+    """Fill in `config.fitted`, which other keys refer to, and return the tiling."""
+    outliner = None
+    if Kind.POINT in data.kinds:
+        outliner = build(config.dataloader.outliner)
+        if outliner is None:
+            raise InputError("This config cannot learn from points. Use boxes, or pwood/default.")
+    crop, tiling = build(config.framing).fit(data.labeled, outliner)
+    fitted = {"classes": data.classes, "num_classes": len(data.classes), "crop": crop}
+    fitted["most_objects"] = most_objects(data.labeled, tiling, crop)
+    for key, value in fitted.items():
+        set_value(config, f"fitted.{key}", value)
+    kinds = " and ".join(kind.name.lower() for kind in sorted(data.kinds))
+    logger.info(
+        f"Training on {len(data.labeled)} labeled images ({count_objects(data.labeled)} {kinds} "
+        f"labels of {', '.join(data.classes)}) and {len(data.unlabeled)} unlabeled ones; "
+        f"split {data.split}."
+    )
+    ground = f" ({tiling.resolution:.3g} m a pixel)" if tiling.resolution else ""
+    logger.info(f"Images are scaled by {tiling.scale:g}{ground} and cropped to {crop} px.")
+    return tiling
+
+
+def build_student(config: DictConfig, classes: Sequence[str]) -> Student:
+    settings = config.train
+    device = pick_device(settings.device)
+    torch.manual_seed(settings.seed)
+    detector = build(config.model)
+    if settings.init_checkpoint:
+        _start_from(Path(settings.init_checkpoint), detector, classes)
+    student = Student(detector, build(config.method), amp=settings.amp)
+    return student.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _start_from(folder: Path, detector: Detector, classes: Sequence[str]) -> None:
+    card = read_card(folder)
+    state = read_weights(folder, card)
+    if card.classes != tuple(classes):
+        fresh = detector.state_dict()
+        state |= {key: fresh[key] for key in fresh if any(n in key for n in detector.class_layers)}
+        logger.info(f"{folder}: has other classes, so its class layers start anew.")
+    load_weights(detector, state, folder)

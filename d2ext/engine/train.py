@@ -1,0 +1,149 @@
+"""The training entry point. It only wires together what the config describes."""
+
+import logging
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from detectron2.engine import SimpleTrainer
+from detectron2.utils import comm
+from omegaconf import DictConfig
+
+from d2ext import __version__
+from d2ext.config import build
+from d2ext.data.loader import Batches, stream
+from d2ext.data.preparation import TrainingData
+from d2ext.engine import run_folder
+from d2ext.engine.alarms import Alarms
+from d2ext.engine.checkpoint import Checkpointer
+from d2ext.engine.clock import Clock
+from d2ext.engine.loop import run_steps
+from d2ext.engine.monitor import Monitor
+from d2ext.engine.processes import distributed
+from d2ext.engine.semi_trainer import SemiTrainer
+from d2ext.engine.setup import build_student, check_settings, fit_to_data
+from d2ext.engine.solver import Solver
+from d2ext.engine.validation import Validation
+from d2ext.inference.card import ModelCard
+from d2ext.inference.parts import describe_architecture, registered_parts
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    config: DictConfig,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    started: float | None = None,
+) -> Path:
+    """Train as the config says, and return the model's folder.
+
+    Args:
+        started: `time.monotonic()` when the command began, if set-up is to count as time spent.
+
+    Raises:
+        KeyboardInterrupt: After saving, if a signal ended the run.
+    """
+    started = started or time.monotonic()
+    settings = config.train
+    check_settings(settings)
+    folder = Path(settings.output_dir)
+    if not (resume or overwrite):
+        run_folder.check_unused(folder)
+
+    data: TrainingData = build(config.data)
+    tiling = fit_to_data(config, data)
+    student = build_student(config, data.classes)
+    detector = student.detector
+    teacher = build(config.teacher, detector=detector)
+    optimizer = build(config.optimizer, model=student)
+    seed = (settings.seed, comm.get_rank())
+    batches = Batches(
+        labeled=data.labeled,
+        unlabeled=data.unlabeled,
+        classes=data.classes,
+        tiling=tiling,
+        recipe=build(config.dataloader),
+        seed=seed,
+    )
+    card = ModelCard(
+        classes=data.classes,
+        known=data.known,
+        tiling=tiling,
+        rotated=detector.rotated,
+        open_set=detector.open_set,
+        nms_threshold=detector.nms_threshold,
+        architecture=describe_architecture(config.model, registered_parts()),
+        training={"d2ext": __version__, "seed": settings.seed, "split": data.split},
+    )
+
+    # On a CPU, loader workers would only take cores from the network.
+    workers = (
+        settings.workers if settings.workers is not None else 4 * (detector.device.type != "cpu")
+    )
+    clock = Clock(
+        max_iter=settings.max_iter,
+        minutes=settings.minutes,
+        setup_seconds=time.monotonic() - started,
+    )
+    semi = SemiTrainer(
+        student=student,
+        teacher=teacher,
+        update=build(config.teacher_update),
+        phases=build(config.phases),
+        batches=partial(stream, batches, workers=workers),
+        clock=clock,
+        seed=seed,
+    )
+    solver = Solver(
+        student=student,
+        optimizer=optimizer,
+        multiplier=build(config.lr_multiplier),
+        max_norm=settings.max_gradient_norm,
+        clock=clock,
+    )
+    validation = Validation(
+        semi=semi,
+        evaluator=build(config.evaluator, scenes=data.validation, classes=data.classes),
+        card=card,
+        folder=folder / run_folder.MODEL,
+        clock=clock,
+        count=settings.validations,
+        few_scenes=not config.data.val,
+    )
+    alarms = Alarms(validation=validation, clock=clock)
+    # Order matters: the teacher is updated before it is validated, and all before it is saved.
+    hooks = {
+        "semi": semi,
+        "solver": solver,
+        "clock": clock,
+        "validation": validation,
+        "alarms": alarms,
+    }
+    checkpointer = Checkpointer(
+        folder=folder,
+        parts={"student": student, "teacher": teacher, "optimizer": optimizer, **hooks},
+        identity={"classes": list(data.classes), "data": data.fingerprint},
+        clock=clock,
+        **settings.checkpointer,
+    )
+    resumed = resume and checkpointer.resume()
+    if resume and not resumed:
+        logger.info(f"{folder}: has no checkpoint yet, so training starts from the beginning.")
+    trainer = SimpleTrainer(distributed(student, detector.device), semi, optimizer)
+    trainer.register_hooks([*hooks.values(), *build(config.get("hooks", []))])
+    if comm.is_main_process():
+        if not resumed:
+            run_folder.clear(folder, results=overwrite)
+        run_folder.write_config(folder, config)
+        trainer.register_hooks([Monitor(folder=folder, clock=clock, period=settings.log_period)])
+    trainer.register_hooks([checkpointer])
+
+    torch.backends.cudnn.benchmark = True
+    run_steps(trainer, clock)
+    if clock.stopping:
+        logger.info(f"Stopped and saved after {clock.step} steps. Continue with --resume.")
+        raise KeyboardInterrupt
+    return folder / run_folder.MODEL

@@ -1,0 +1,132 @@
+"""The evaluation hook. It keeps the best weights in the run's model folder."""
+
+import logging
+import math
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+
+from d2ext.engine.clock import Clock
+from d2ext.engine.processes import share_buffers
+from d2ext.engine.semi_trainer import SemiTrainer
+from d2ext.evaluation.evaluator import SceneEvaluator
+from d2ext.evaluation.scores import Scores
+from d2ext.inference.card import ModelCard
+from d2ext.inference.predictor import LOWEST_SCORE, Predictor
+from d2ext.inference.store import save_model
+from d2ext.inference.torch_network import TorchNetwork
+from d2ext.modeling.detector import Detector
+
+logger = logging.getLogger(__name__)
+
+
+class Validation(HookBase):
+    """Scores the student and the teacher `count` times, evenly spread and last at the end.
+
+    Args:
+        few_scenes: Whether the scenes are only a few held-out ones. Their AP is mostly noise, so
+            later weights, and the teacher's, then win unless they are worse by more than its
+            standard error.
+
+    Attributes:
+        history: Per validation, the step, whether burn-in was over, and each network's AP50.
+    """
+
+    def __init__(
+        self,
+        *,
+        semi: SemiTrainer,
+        evaluator: SceneEvaluator,
+        card: ModelCard,
+        folder: Path,
+        clock: Clock,
+        count: int,
+        few_scenes: bool,
+    ) -> None:
+        self._semi, self._evaluator, self._card, self._folder = semi, evaluator, card, folder
+        self._clock, self._count, self._few_scenes = clock, max(count, 1), few_scenes
+        self._best = -1.0
+        self.history: list[dict[str, Any]] = []
+
+    def before_step(self) -> None:
+        self._progress_before = self._clock.progress
+
+    def after_step(self) -> None:
+        clock, semi = self._clock, self._semi
+        if int(clock.progress * self._count) == int(self._progress_before * self._count):
+            return
+        start = time.monotonic()
+        share_buffers(semi.student, semi.teacher)
+        networks = {"student": semi.student.detector}
+        if semi.teacher_started:
+            networks["teacher"] = semi.teacher.detector
+        if self._evaluator.scenes:
+            self._validate(networks)
+        else:
+            self._save(*networks.popitem(), None)
+        clock.reserve = time.monotonic() - start
+
+    def _validate(self, networks: dict[str, Detector]) -> None:
+        winner, results = None, {}
+        for name, detector in networks.items():
+            scores = predict_and_score(
+                detector, self._card, self._evaluator, self._semi.student.amp
+            )
+            results[name] = scores.ap50
+            for key, value in scores.summary.items():
+                if value is not None:
+                    self.trainer.storage.put_scalar(f"{name}/{key}", value, smoothing_hint=False)
+            if scores.ap50 >= self._best - self._tolerance(scores):
+                winner = name, detector, scores
+            self._best = max(self._best, scores.ap50)
+        if winner:
+            self._save(*winner)
+        step = self._clock.step
+        self.history.append(
+            {"step": step, "past_burn_in": self._semi.past_burn_in, "AP50": results}
+        )
+        figures = ", ".join(f"{name} {ap:.1f}" for name, ap in results.items())
+        kept = f"; kept the {winner[0]}" if winner else ""
+        logger.info(f"Step {step}: validation AP50 {figures}{kept}.")
+
+    def _tolerance(self, scores: Scores) -> float:
+        best = max(self._best, 0)
+        return math.sqrt(best * (100 - best) / max(scores.overall.objects, 1)) * self._few_scenes
+
+    def _save(self, name: str, detector: Detector, scores: Scores | None) -> None:
+        if not comm.is_main_process():
+            return
+        origin = {
+            "network": name,
+            "step": self._clock.step,
+            "validation": scores and scores.summary,
+        }
+        card = replace(self._card, training=self._card.training | origin)
+        if scores and (threshold := scores.overall.best_threshold()):
+            card = replace(card, score_threshold=round(threshold, 4))
+        save_model(self._folder, detector, card)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "history": self.history}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self.history = state["best"], state["history"]
+
+
+def predict_and_score(
+    detector: Detector, card: ModelCard, evaluator: SceneEvaluator, amp: bool
+) -> Scores:
+    """Predict by tiles, each process on its share of the scenes, and score them all."""
+    was_training = detector.training
+    predictor = Predictor(TorchNetwork(detector.eval(), amp=amp), card)
+    evaluator.reset()
+    for scene in evaluator.scenes[comm.get_rank() :: comm.get_world_size()]:
+        assert scene.image is not None
+        found = predictor.predict(scene.image, min_score=LOWEST_SCORE)
+        evaluator.process([{"image_id": scene.name}], [{"detections": found}])
+    detector.train(was_training)
+    return evaluator.scores()

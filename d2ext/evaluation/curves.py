@@ -1,0 +1,55 @@
+"""Precision-recall curves, and the figures read from them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from d2ext.evaluation.matching import Mask, Outcome, Overlaps
+from d2ext.geometry.boxes import Floats
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Detections by falling score, whether each is right, and how many objects there are."""
+
+    scores: Floats
+    correct: Mask
+    objects: int
+
+    @classmethod
+    def of(cls, overlaps: Overlaps, outcome: Outcome, *classes: str) -> "Curve":
+        rows = np.isin(overlaps.found.names, classes) & ~outcome.ignored
+        objects = np.isin(overlaps.truth.names, classes) & outcome.counted
+        return cls(overlaps.found.scores[rows], outcome.correct[rows], int(objects.sum()))
+
+    @property
+    def recall(self) -> Floats:
+        return self.correct.cumsum() / max(self.objects, 1)
+
+    @property
+    def precision(self) -> Floats:
+        return self.correct.cumsum() / np.arange(1, len(self.correct) + 1)
+
+    def area(self) -> float:
+        """AP as the area under the monotone envelope of the precision, from 0 to 100."""
+        return 100 * float(self._envelope()[self.correct].sum()) / max(self.objects, 1)
+
+    def sampled(self, levels: int = 11) -> float:
+        """AP as the envelope's mean at evenly spaced recalls (VOC 2007), from 0 to 100."""
+        # In whole numbers, since 6 * 0.1 is slightly more than a recall of 3 / 5.
+        ranks = np.searchsorted(
+            self.correct.cumsum() * (levels - 1), np.arange(levels) * self.objects
+        )
+        return 100 * float(np.append(self._envelope(), 0)[ranks].mean())
+
+    def best_threshold(self) -> float | None:
+        """Return the score cut with the best F1, midway between two detections."""
+        if not self.correct.any():
+            return None
+        f1 = 2 * self.correct.cumsum() / (np.arange(1, len(self.correct) + 1) + self.objects)
+        last = int(f1.argmax())
+        following = np.append(self.scores, self.scores[-1] / 2)[last + 1]
+        return float(self.scores[last] + following) / 2
+
+    def _envelope(self) -> Floats:
+        return np.maximum.accumulate(self.precision[::-1])[::-1]

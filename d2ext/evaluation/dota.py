@@ -1,0 +1,79 @@
+"""The DOTA protocol for rotated boxes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from d2ext.evaluation.curves import Curve
+from d2ext.evaluation.matching import Outcome, Overlaps
+from d2ext.evaluation.scores import Figures, Scores, mean_of
+from d2ext.geometry.boxes import Floats, polygons_to_boxes
+from d2ext.records import Detections, Kind, Scene
+
+_ELONGATED = 1.5  # length over width, below which an angle means little
+
+
+@dataclass(frozen=True)
+class DotaScorer:
+    """Per-class AP50, AP75 and angle error.
+
+    Attributes:
+        count_difficult: Whether difficult objects are ordinary ones, as in the PWOOD paper's
+            validation. DOTA's server ignores them.
+        envelopes: Whether to compare upright envelopes, not polygons. By default they are
+            compared if no label is a rotated box, since a thin diagonal object fills little of
+            its horizontal box.
+    """
+
+    count_difficult: bool = False
+    envelopes: bool | None = None
+
+    def __call__(
+        self, scenes: Sequence[Scene], results: Mapping[str, Detections], classes: Sequence[str]
+    ) -> Scores:
+        kinds = {kind for scene in scenes if scene.objects for kind in set(scene.objects.kinds)}
+        envelopes = Kind.RBOX not in kinds if self.envelopes is None else self.envelopes
+        overlaps = Overlaps.measure(scenes, results, envelopes=envelopes)
+        loose, strict = (
+            overlaps.match(t, count_difficult=self.count_difficult) for t in (0.5, 0.75)
+        )
+        errors = _angle_errors(overlaps, loose)
+        curves = {name: Curve.of(overlaps, loose, name) for name in classes}
+        rows: dict[str, Figures] = {}
+        for name, curve in curves.items():
+            tight = Curve.of(overlaps, strict, name)
+            own = errors[(overlaps.found.names == name) & np.isfinite(errors)]
+            figures = {
+                "AP50": curve.area(),
+                "AP50_11point": curve.sampled(),
+                "AP75": None if Kind.POINT in kinds else tight.area(),
+                "AP75_11point": None if Kind.POINT in kinds else tight.sampled(),
+                "angle_error": float(own.mean()) if len(own) and not envelopes else None,
+            }
+            rows[name] = {"objects": curve.objects} | {
+                key: value if curve.objects else None for key, value in figures.items()
+            }
+        keys = ("AP50", "AP50_11point", "AP75", "AP75_11point", "angle_error")
+        summary = {key: mean_of(row[key] for row in rows.values()) for key in keys}
+        protocol = (
+            f"{len(scenes)} images; {'IoU of upright envelopes' if envelopes else 'exact polygon IoU'}"
+            f"{'; a point is found by a box that contains it' * (Kind.POINT in kinds)}; "
+            f"difficult objects {'counted' if self.count_difficult else 'ignored'}; no cap on "
+            "detections; AP in percent, as the area under the curve unless marked 11point; mAP is "
+            "AP50_11point; classes without objects are left out of means; angle error is the mean "
+            f"in degrees over found objects at least {_ELONGATED} times as long as wide."
+        )
+        summary = {"mAP": summary["AP50_11point"], **summary}
+        overall = Curve.of(overlaps, loose, *classes)
+        return Scores(protocol, summary, {"classes": rows}, curves, overall, overlaps)
+
+
+def _angle_errors(overlaps: Overlaps, outcome: Outcome) -> Floats:
+    """Return each detection's error in degrees, or NaN if it has none to speak of."""
+    found = polygons_to_boxes(overlaps.found.polygons[outcome.correct])
+    truth = polygons_to_boxes(overlaps.truth.polygons[outcome.objects[outcome.correct]])
+    turn = np.abs((found[:, 4] - truth[:, 4] + 90) % 180 - 90)
+    errors = np.full(len(overlaps.found), np.nan)
+    errors[outcome.correct] = np.where(truth[:, 2] >= _ELONGATED * truth[:, 3], turn, np.nan)
+    return errors

@@ -1,0 +1,97 @@
+"""Matching detections to labels as PASCAL VOC and DOTA do, for all images at once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from d2ext.geometry.boxes import Floats, polygons_to_envelopes, upright
+from d2ext.geometry.iou import Indices, nearby_pairs, paired_iou
+from d2ext.records import Detections, Kind, Objects, Scene
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Overlaps:
+    """All detections, best first, all labels, and the P pairs of them that touch in one image."""
+
+    found: Detections
+    found_scenes: Indices
+    truth: Objects
+    truth_scenes: Indices
+    detections: Indices  # (P,)
+    objects: Indices  # (P,)
+    iou: Floats  # (P,)
+
+    @classmethod
+    def measure(
+        cls, scenes: Sequence[Scene], results: Mapping[str, Detections], *, envelopes: bool
+    ) -> "Overlaps":
+        """Compute exact polygon IoU, or with `envelopes` that of upright envelopes.
+
+        A point counts as overlapping the detections that contain it, most of all the one that is
+        centered on it. Detections outside a scene's labeled area are left out.
+        """
+        parts = [_on_labeled_ground(s, results.get(s.name, Detections())) for s in scenes]
+        labels = [scene.objects or Objects() for scene in scenes]
+        found, truth = Detections.concatenate(parts), Objects.concatenate(labels)
+        found_scenes, truth_scenes = (
+            np.repeat(np.arange(len(scenes)), [len(x) for x in each]) for each in (parts, labels)
+        )
+        order = np.argsort(-found.scores, kind="stable")
+        found, found_scenes = found[order], found_scenes[order]
+        if envelopes:
+            found = replace(found, polygons=upright(found.polygons))
+            truth = replace(truth, polygons=upright(truth.polygons))
+
+        # Laying the images side by side lets one search serve them all.
+        boxes = [polygons_to_envelopes(each.polygons) for each in (found, truth)]
+        step = np.array([1, 0, 1, 0]) * (2 * max(np.abs(b).max(initial=0) for b in boxes) + 1)
+        rows, columns = nearby_pairs(
+            boxes[0] + found_scenes[:, None] * step, boxes[1] + truth_scenes[:, None] * step
+        )
+        iou = paired_iou(found.polygons[rows], truth.polygons[columns])
+        point = truth.kinds[columns] == Kind.POINT
+        iou[point] = _closeness(found.polygons[rows[point]], truth.polygons[columns[point], 0])
+        return cls(found, found_scenes, truth, truth_scenes, rows, columns, iou)
+
+    def best(self, allowed: Mask, threshold: float) -> Indices:
+        """Return each detection's best object among the (P,) allowed pairs, or -1 if too poor."""
+        pairs = np.flatnonzero(allowed & (self.iou > threshold))
+        pairs = pairs[np.lexsort((self.objects[pairs], -self.iou[pairs], self.detections[pairs]))]
+        detections, first = np.unique(self.detections[pairs], return_index=True)
+        result = np.full(len(self.found), -1)
+        result[detections] = self.objects[pairs[first]]
+        return result
+
+    def match(self, threshold: float, *, count_difficult: bool = False) -> "Outcome":
+        """Give each object to its best-scoring detection. A detection has no second choice."""
+        same_class = self.found.names[self.detections] == self.truth.names[self.objects]
+        objects = self.best(same_class, threshold)
+        counted = ~self.truth.difficult | count_difficult
+        hit = np.zeros(len(objects), bool)
+        hit[np.unique(objects, return_index=True)[1]] = True
+        ignored = np.append(~counted, False)[objects]
+        return Outcome(objects, hit & (objects >= 0) & ~ignored, ignored, counted)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    objects: Indices  # (N,) the object that each detection is on, or -1
+    correct: Mask  # (N,)
+    ignored: Mask  # (N,) on a difficult object, so neither right nor wrong
+    counted: Mask  # (M,) the objects that must be found
+
+
+def _on_labeled_ground(scene: Scene, found: Detections) -> Detections:
+    if scene.labeled_area is None:
+        return found
+    return found[shapely.intersects_xy(scene.labeled_area, *found.polygons.mean(axis=1).T)]
+
+
+def _closeness(polygons: Floats, points: Floats) -> Floats:
+    inside = shapely.intersects_xy(shapely.polygons(polygons), *points.T)
+    return inside * (0.75 + 0.25 / (1 + np.linalg.norm(polygons.mean(axis=1) - points, axis=1)))

@@ -1,0 +1,81 @@
+"""Scoring a stored model, or its saved results, on a data set."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from tqdm import tqdm
+
+from d2ext.data.labels import rename_classes
+from d2ext.errors import InputError
+from d2ext.evaluation.dota import DotaScorer
+from d2ext.evaluation.open_set import OpenSetScorer
+from d2ext.evaluation.scores import Scorer, Scores
+from d2ext.inference.predictor import LOWEST_SCORE, Predictor
+from d2ext.records import UNKNOWN, Dataset, Detections, Scene
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate_model(predictor: Predictor, dataset: Dataset, scorer: Scorer | None = None) -> Scores:
+    """Predict on the labeled images, and score by the protocol that suits the model."""
+    card = predictor.card
+    known = {name: name for name in card.classes} | card.known
+    others = [name for name in dataset.classes if name not in known]
+    if len(others) == len(dataset.classes):
+        raise InputError(
+            f"The labels have the classes [{', '.join(dataset.classes)}], and the model knows "
+            f"[{', '.join(known)}]. Evaluate on labels that use the model's names."
+        )
+    if others:
+        fate = "count as unknown" if card.open_set else "are not scored"
+        logger.info(f"The model does not know {', '.join(others)}: these objects {fate}.")
+    scenes = rename_classes([scene for scene in _labeled(dataset) if scene.image], known)
+    results = {
+        scene.name: predictor.predict(scene.image, min_score=LOWEST_SCORE)
+        for scene in tqdm(scenes, desc="Predicting", unit="image", leave=False, disable=None)
+        if scene.image
+    }
+    if scorer is None:
+        open_set = OpenSetScorer(score_cuts=(0.0, card.score_threshold, 0.05))
+        scorer = open_set if card.open_set else DotaScorer()
+    return scorer(scenes, results, card.classes)
+
+
+def score_results(results: Mapping[str, Detections], dataset: Dataset, scorer: Scorer) -> Scores:
+    """Score detections that were saved by image name."""
+    scenes = _labeled(dataset)
+    strays = sorted(set(results) - {scene.name for scene in scenes})
+    if strays and len(strays) == len(results):
+        raise InputError(
+            f"No detection is on a labeled image: the results name {strays[0]}, and the labels "
+            f"{scenes[0].name}. Give the labels of the same images."
+        )
+    if strays:
+        logger.warning(
+            f"Ignored the detections on {len(strays)} unlabeled images, such as {strays[0]}."
+        )
+    # File systems that ignore letter case do not keep it in Task1_<class>.txt either.
+    spelling = {name.casefold(): name for name in dataset.classes}
+    named = set().union(*(np.unique(found.names).tolist() for found in results.values()))
+    renames = {n: n if n in dataset.classes else spelling.get(n.casefold(), n) for n in named}
+    if any(old != new for old, new in renames.items()):
+        results = {
+            image: replace(found, names=np.array([renames[n] for n in found.names], str))
+            for image, found in results.items()
+        }
+    if unlisted := sorted(set(renames.values()) - {*dataset.classes, UNKNOWN}):
+        logger.warning(
+            f"The labels have no {', '.join(unlisted)}: those detections are not scored."
+        )
+    # Saved scores are rounded, and ties keep the order of the files, as in the DOTA devkit.
+    place = {name: index for index, name in enumerate(results)}
+    return scorer(sorted(scenes, key=lambda s: place.get(s.name, -1)), results, dataset.classes)
+
+
+def _labeled(dataset: Dataset) -> list[Scene]:
+    scenes = [scene for scene in dataset.scenes if scene.objects is not None]
+    if not any(scene.objects for scene in scenes):
+        raise InputError("--data has no labeled objects to score against. Give a labeled set.")
+    return scenes

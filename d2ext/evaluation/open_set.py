@@ -1,0 +1,96 @@
+"""The open-set protocol of SS-OPDet and OW-DETR, on upright boxes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from d2ext.evaluation.curves import Curve
+from d2ext.evaluation.matching import Outcome, Overlaps
+from d2ext.evaluation.scores import Figures, Scores, mean_of
+from d2ext.records import UNKNOWN, Detections, Scene
+
+_IOU = 0.5
+
+
+@dataclass(frozen=True)
+class OpenSetScorer:
+    """AP_K, and at each score cut R_K, P_K, AOSE, Wilderness Impact and unknown recall.
+
+    Attributes:
+        score_cuts: Only detections above a cut count. The summary repeats the last cut's row.
+        recall_level: The known recall at which Wilderness Impact is taken.
+    """
+
+    score_cuts: tuple[float, ...] = (0.0, 0.05)
+    recall_level: float = 0.8
+
+    def __call__(
+        self, scenes: Sequence[Scene], results: Mapping[str, Detections], classes: Sequence[str]
+    ) -> Scores:
+        overlaps = Overlaps.measure(scenes, results, envelopes=True)
+        outcome = overlaps.match(_IOU)
+        curves = {name: Curve.of(overlaps, outcome, name) for name in classes}
+        rows: dict[str, Figures] = {
+            name: {
+                "objects": curve.objects,
+                "AP50": curve.area() if curve.objects else None,
+                "AP50_11point": curve.sampled() if curve.objects else None,
+            }
+            for name, curve in curves.items()
+        }
+        area, sampled = (mean_of(row[k] for row in rows.values()) for k in ("AP50", "AP50_11point"))
+        cuts = {
+            f"{cut:.3g}": self._at_cut(overlaps, outcome, classes, cut) for cut in self.score_cuts
+        }
+        summary = {"mAP": sampled, "AP50": area, "AP50_11point": sampled, "AP_K": area}
+        protocol = (
+            f"{len(scenes)} images with {(overlaps.truth.names == UNKNOWN).sum()} unknown objects; "
+            f"upright boxes at IoU above {_IOU}; difficult objects ignored; no cap on detections. "
+            "AP50 (AP_K) is the area under the curve; mAP is AP50_11point. AOSE counts known "
+            "detections on unknown objects, and AOSE_objects those objects. WI is their share of "
+            f"the detections down to the recall nearest {self.recall_level:.0%}, which was "
+            "WI_recall: a WI at a lower recall is not comparable. WI_eq14 divides by the other "
+            "detections instead. All but the counts are in percent."
+        )
+        summary |= list(cuts.values())[-1] | {"score_cut": self.score_cuts[-1]}
+        overall = Curve.of(overlaps, outcome, *classes)
+        return Scores(
+            protocol, summary, {"classes": rows, "score_cuts": cuts}, curves, overall, overlaps
+        )
+
+    def _at_cut(
+        self, overlaps: Overlaps, outcome: Outcome, classes: Sequence[str], cut: float
+    ) -> Figures:
+        found, truth = overlaps.found, overlaps.truth
+        above = (found.scores > cut) & ~outcome.ignored
+        on_unknown = overlaps.best(truth.names[overlaps.objects] == UNKNOWN, _IOU)
+        mistaken = on_unknown[above & np.isin(found.names, classes) & (on_unknown >= 0)]
+        recalls, precisions, reached = [], [], []
+        ranks = hits = 0
+        for name in classes:
+            rows = above & (found.names == name)
+            objects = int((outcome.counted & (truth.names == name)).sum())
+            curve = Curve(found.scores[rows], outcome.correct[rows], objects)
+            if objects:
+                recalls.append(100 * float(curve.correct.sum()) / objects)
+            if rows.any():
+                precisions.append(100 * float(curve.precision[-1]))
+            if curve.correct.any():
+                distance = np.abs(curve.recall - self.recall_level)
+                rank = int(np.where(curve.recall > 0, distance, np.inf).argmin()) + 1
+                ranks, hits = ranks + rank, hits + int((on_unknown[rows][:rank] >= 0).sum())
+                reached.append(100 * float(curve.recall[rank - 1]))
+        unknowns = int((outcome.counted & (truth.names == UNKNOWN)).sum())
+        recalled = int((above & outcome.correct & (found.names == UNKNOWN)).sum())
+        return {
+            "R_K": mean_of(recalls),
+            "P_K": mean_of(precisions),
+            "AOSE": len(mistaken),
+            "AOSE_objects": len(np.unique(mistaken)),
+            # A model that finds nothing makes no mistakes, and must not look best for it.
+            "WI": 100 * hits / ranks if ranks else None,
+            "WI_eq14": 100 * hits / (ranks - hits) if ranks > hits else None,
+            "WI_recall": mean_of(reached),
+            "U_recall": 100 * recalled / unknowns if unknowns else None,
+        }

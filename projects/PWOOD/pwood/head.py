@@ -1,0 +1,84 @@
+"""The convolutions of a rotated FCOS."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from detectron2.layers import get_norm
+from torch import Tensor, nn
+
+from pwood.angle_coder import AngleCoder
+from pwood.prediction import DensePrediction, Grid
+
+_CLASS_PRIOR = 0.01
+_SIZE_PRIOR = 4.0  # strides
+_LOG_SIZE_LIMIT = 5.0
+
+
+class Tower(nn.Module):
+    """3x3 convolutions shared by all levels, ending in a predictor.
+
+    Each level has its own norm layers, since batch statistics differ between levels.
+    """
+
+    def __init__(self, *, channels: int, depth: int, levels: int, norm: str, outputs: int) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(
+            nn.Conv2d(channels, channels, 3, padding=1, bias=False) for _ in range(depth)
+        )
+        self.norms = nn.ModuleList(get_norm(norm, channels) for _ in range(levels * depth))
+        self.predictor = nn.Conv2d(channels, outputs, 3, padding=1)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.normal_(module.weight, std=0.01)
+        assert self.predictor.bias is not None
+        nn.init.zeros_(self.predictor.bias)
+
+    def forward(self, features: Sequence[Tensor]) -> Tensor:
+        """Return (B, R, outputs), in float32."""
+        norms = iter(self.norms)
+        outputs = []
+        for x in features:
+            for conv in self.convs:
+                x = next(norms)(conv(x)).relu_()
+            outputs.append(self.predictor(x).permute(0, 2, 3, 1).flatten(1, 2))
+        return torch.cat(outputs, dim=1).float()
+
+
+class RotatedFCOSHead(nn.Module):
+    """One tower for classes, and one for the box, its centerness and its angle.
+
+    Args:
+        norm: A Detectron2 norm. "GN" is the paper's. "BN" suits small crops: group statistics of
+            a crop around an object are unlike those of a large, mostly empty tile.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_classes: int,
+        channels: int,
+        depth: int,
+        strides: Sequence[int],
+        norm: str,
+        angle_coder: AngleCoder,
+    ) -> None:
+        super().__init__()
+        self.strides, self.angle_coder = tuple(strides), angle_coder
+        self.class_tower, self.box_tower = (
+            Tower(channels=channels, depth=depth, levels=len(strides), norm=norm, outputs=outputs)
+            for outputs in (num_classes, 5 + angle_coder.channels)
+        )
+
+    def forward(self, features: Sequence[Tensor]) -> DensePrediction:
+        shapes = tuple((x.shape[2], x.shape[3]) for x in features)
+        box = self.box_tower(features)
+        return DensePrediction(
+            grid=Grid(shapes, self.strides, box.device),
+            logits=self.class_tower(features) + math.log(_CLASS_PRIOR / (1 - _CLASS_PRIOR)),
+            centerness=box[..., 0],
+            offsets=box[..., 1:3],
+            sizes=box[..., 3:5].clamp(-_LOG_SIZE_LIMIT, _LOG_SIZE_LIMIT).exp() * _SIZE_PRIOR,
+            angle_codes=box[..., 5:],
+            angle_rad=self.angle_coder.decode(box[..., 5:]),
+        )

@@ -1,0 +1,44 @@
+"""The labels of a batch, as flat tensors. M counts the objects of all images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import torch
+from detectron2.structures import Instances
+from torch import Tensor
+
+from d2ext.geometry.boxes import long_side_first
+from d2ext.records import Kind
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Labels of any mixture of kinds. Losses select their objects by `kinds`."""
+
+    images: Tensor  # (M,) index in the batch
+    boxes: Tensor  # (M, 5), w >= h; size zero for a point
+    classes: Tensor  # (M,)
+    kinds: Tensor  # (M,) of `Kind`
+    outlines: Tensor  # (M, V, 2) around each point; V may be 0
+
+    @classmethod
+    def from_instances(cls, instances: Sequence[Instances]) -> "Targets":
+        """Flatten a batch. Without `gt_kinds`, the boxes count as rotated ones."""
+        merged = Instances.cat([Instances((1, 1), **item.get_fields()) for item in instances])
+        classes = merged.gt_classes
+        counts = torch.tensor([len(item) for item in instances])
+        columns = merged.get_fields()
+        return cls(
+            images=torch.repeat_interleave(counts).to(classes.device),
+            boxes=long_side_first(merged.gt_boxes.tensor),
+            classes=classes,
+            kinds=columns.get("gt_kinds", torch.full_like(classes, Kind.RBOX)),
+            outlines=columns.get("gt_outlines", classes.new_zeros(len(classes), 0, 2).float()),
+        )
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __add__(self, other: "Targets") -> "Targets":
+        names = [field.name for field in fields(self)]
+        return Targets(*(torch.cat([getattr(self, n), getattr(other, n)]) for n in names))

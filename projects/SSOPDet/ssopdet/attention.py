@@ -1,0 +1,121 @@
+"""Multi-scale deformable attention, in plain PyTorch."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from d2ext.modeling.precision import full_precision
+from ssopdet.structures import Shapes, split_levels
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """The sizes of a transformer layer. The defaults are the paper's."""
+
+    channels: int = 256
+    heads: int = 8
+    levels: int = 4
+    points: int = 4
+    hidden: int = 1024
+    dropout: float = 0.1
+
+    def __post_init__(self) -> None:
+        if self.channels % self.heads or self.channels % 8:
+            raise ValueError(f"channels must be a multiple of 8 and of heads, got {self}.")
+
+
+def sample_and_sum(values: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
+    """Sum weighted bilinear samples of each level. Outside a level, samples are zero.
+
+    Args:
+        values: (B, T, heads, D).
+        locations: (B, Q, heads, levels, points, 2) x and y, from 0 to 1.
+        weights: (B, Q, heads, levels, points).
+
+    Returns:
+        (B, Q, heads * D).
+    """
+    batch, _, heads, depth = values.shape
+    maps = split_levels(values.permute(0, 2, 3, 1).flatten(0, 1), shapes, dim=2)
+    # Queries go last, so that the sum over points adds long rows.
+    grids = (2 * locations - 1).permute(3, 0, 2, 4, 1, 5).flatten(1, 2)
+    weights = weights.permute(3, 0, 2, 4, 1).flatten(1, 2)[:, :, None]
+    total = 0 * weights[0, :, :, 0]
+    for level, shape in enumerate(shapes):
+        samples = F.grid_sample(maps[level].unflatten(2, shape), grids[level], align_corners=False)
+        total = total + (samples * weights[level]).sum(dim=2)
+    return total.reshape(batch, heads * depth, -1).transpose(1, 2)
+
+
+class DeformableAttention(nn.Module):
+    """Each query reads a few learned spots around its reference, on every level."""
+
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__()
+        self.layout = shape.heads, shape.levels, shape.points
+        samples = math.prod(self.layout)
+        self.offsets = nn.Linear(shape.channels, samples * 2)
+        self.weights = nn.Linear(shape.channels, samples)
+        self.values = nn.Linear(shape.channels, shape.channels)
+        self.output = nn.Linear(shape.channels, shape.channels)
+        for layer in (self.values, self.output):
+            nn.init.xavier_uniform_(layer.weight)
+        for tensor in (*self.weights.parameters(), self.offsets.weight):
+            nn.init.zeros_(tensor)
+        # Each head starts out looking its own way, at 1 to `points` cells.
+        turns = torch.arange(shape.heads) * (2 * math.pi / shape.heads)
+        rays = F.normalize(torch.stack([turns.cos(), turns.sin()], dim=1), p=math.inf, dim=1)
+        spots = rays[:, None, None] * torch.arange(1, shape.points + 1)[:, None]
+        self.offsets.bias = nn.Parameter(spots.expand(*self.layout, 2).flatten().clone())
+
+    def forward(
+        self, queries: Tensor, references: Tensor, tokens: Tensor, shapes: Shapes
+    ) -> Tensor:
+        """Attend from (B, Q, C) queries, at (B, Q, 2 or 4) references, to (B, T, C) tokens."""
+        heads, levels, points = self.layout
+        values = self.values(tokens).unflatten(2, (heads, -1))
+        offsets = self.offsets(queries).unflatten(2, (*self.layout, 2))
+        weights = self.weights(queries).unflatten(2, (heads, levels * points))
+        with full_precision(queries.device):
+            references = references[:, :, None, None, None]
+            if references.shape[-1] == 2:
+                unit = 1 / references.new_tensor(shapes).flip(1)[:, None]
+            else:
+                unit = references[..., 2:] / (2 * points)
+            locations = references[..., :2] + offsets.float() * unit
+            weights = weights.float().softmax(dim=-1).unflatten(3, (levels, points))
+            result = sample_and_sum(values.float(), shapes, locations, weights)
+        return self.output(result)
+
+
+class AddAndNorm(nn.Module):
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__()
+        self.dropout, self.norm = nn.Dropout(shape.dropout), nn.LayerNorm(shape.channels)
+
+    def forward(self, x: Tensor, update: Tensor) -> Tensor:
+        return self.norm(x + self.dropout(update))
+
+
+class DeformableLayer(nn.Module):
+    """Deformable attention and a feed-forward network, each added and then normalized."""
+
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__()
+        self.attention = DeformableAttention(shape)
+        self.feed_forward = nn.Sequential(
+            nn.Linear(shape.channels, shape.hidden),
+            nn.ReLU(inplace=True),
+            nn.Dropout(shape.dropout),
+            nn.Linear(shape.hidden, shape.channels),
+        )
+        self.after_attention, self.after_feed_forward = AddAndNorm(shape), AddAndNorm(shape)
+
+    def forward(
+        self, x: Tensor, position: Tensor, references: Tensor, tokens: Tensor, shapes: Shapes
+    ) -> Tensor:
+        x = self.after_attention(x, self.attention(x + position, references, tokens, shapes))
+        return self.after_feed_forward(x, self.feed_forward(x))

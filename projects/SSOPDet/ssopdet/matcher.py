@@ -1,0 +1,64 @@
+"""Which prediction answers for which object. An owner is an object's index, or -1."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from ssopdet.boxes import iou_and_giou
+from ssopdet.structures import Proposals, SetPrediction
+from ssopdet.targets import Targets
+
+
+@dataclass(frozen=True)
+class HungarianMatcher:
+    """One query per object, in each decoder layer. The attributes weigh the costs."""
+
+    classes: float = 2.0
+    l1: float = 5.0
+    giou: float = 2.0
+
+    @torch.no_grad()
+    def __call__(self, prediction: SetPrediction, targets: Targets) -> Tensor:
+        """Return (N, B, Q) owners."""
+        logits = _logits_of_classes(prediction.logits, targets)
+        p = logits.sigmoid()
+        focal = 0.25 * (1 - p) ** 2 * F.softplus(-logits) - 0.75 * p**2 * F.softplus(logits)
+        boxes, labels = prediction.boxes[..., None, :], targets.boxes[:, None]
+        costs = self.classes * focal + self.l1 * (boxes - labels).abs().sum(dim=-1)
+        costs -= self.giou * iou_and_giou(boxes, labels)[1]
+        # One transfer for all layers. SciPy refuses NaN, which is the trainer's to deal with.
+        on_host = costs.nan_to_num(0, 0, 0).cpu().numpy()
+        counts = targets.real.sum(dim=1).tolist()
+        owners = np.full(on_host.shape[:3], -1)
+        for layer, image in np.ndindex(owners.shape[:2]):
+            queries, objects = linear_sum_assignment(on_host[layer, image, :, : counts[image]])
+            owners[layer, image, queries] = objects
+        return torch.from_numpy(owners).to(costs.device)
+
+
+@torch.no_grad()
+def match_proposals(proposals: Proposals, targets: Targets, per_object: int) -> Tensor:
+    """Give each object the tokens inside it that already predict it best. Return (B, T) owners.
+
+    Several positives per object teach the backbone far faster than a one-to-one matching.
+    """
+    labels, anchors = targets.boxes[:, None], proposals.anchors[:, None]
+    iou = iou_and_giou(proposals.boxes[:, :, None], labels)[0]  # (B, T, M)
+    # An object smaller than a cell still reaches the nearest token of the finest level.
+    reach = torch.maximum(labels[..., 2:] / 2, proposals.anchors[0, 2:] / 8)
+    inside = ((anchors[..., :2] - labels[..., :2]).abs() <= reach).all(dim=-1)
+    known = targets.real & (targets.classes < proposals.logits.shape[-1])
+    scores = _logits_of_classes(F.pad(proposals.logits, (0, 1)), targets).sigmoid()
+    fitness = (scores.sqrt() * iou**4 + 1e-12) * (inside & known[:, None])
+    chosen = (fitness >= fitness.topk(per_object, dim=1).values[:, -1:]) & (fitness > 0)
+    best, owners = torch.where(chosen, iou, -1).max(dim=2)
+    return torch.where(best >= 0, owners, -1)
+
+
+def _logits_of_classes(logits: Tensor, targets: Targets) -> Tensor:
+    """Turn (..., B, Q, classes) logits into (..., B, Q, M): those of each object's class."""
+    return logits.gather(-1, targets.classes[:, None].expand(*logits.shape[:-1], -1))
