@@ -1,6 +1,7 @@
 """What a data set holds and what is wrong with it, found before hours are spent on training."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,8 @@ from d2ext.records import Dataset, Kind, Objects, Scene
 _MIN_AREA = 1.0  # square pixels
 _OVERHANG = 0.5  # share of a box's envelope that may lie outside; a turned box's corners often do
 _LISTED_ERRORS = 10
-_PROBE = 256
+_PROBE = 256  # side of the window that is decoded from a TIFF
+_OUTSIDE = "outside the image"
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,15 @@ def check_dataset(dataset: Dataset, *, decode: bool = False) -> Report:
     headers, errors = _read_headers(dataset.scenes, decode=decode)
     labeled = [(scene, scene.objects) for scene in dataset.scenes if scene.objects is not None]
     objects = Objects.concatenate([objects for _, objects in labeled])
-    warnings = [*_class_warnings(dataset.classes, objects), *_box_warnings(labeled, headers)]
+    warnings = list(_class_warnings(dataset.classes, objects))
+    for fault, places in _faulty_objects(labeled, headers).items():
+        line = f"{counted(len(places), 'object')} {fault}: {some(places)}."
+        if fault == _OUTSIDE and len(places) == len(objects):
+            errors.append(
+                f"{line} That is all of them. Give coordinates in pixels of these images."
+            )
+        else:
+            warnings.append(line)
 
     orphans = [scene for scene in dataset.scenes if scene.image is None]
     if orphans:
@@ -93,7 +103,8 @@ def _place(scene: Scene) -> str:
 def _class_warnings(classes: Sequence[str], objects: Objects) -> Iterator[str]:
     alike = defaultdict(list)
     for name in classes:
-        alike[re.sub(r"[\s_-]", "", name).casefold().removesuffix("s")].append(name)
+        letters = re.sub(r"[\s_-]|\.$", "", unicodedata.normalize("NFKC", name))
+        alike[letters.casefold().removesuffix("s")].append(name)
     for first, *others in alike.values():
         if others:
             yield (
@@ -105,17 +116,16 @@ def _class_warnings(classes: Sequence[str], objects: Objects) -> Iterator[str]:
         yield f"These classes are declared, but have no objects: {some(unused, 5)}."
 
 
-def _box_warnings(
+def _faulty_objects(
     labeled: Sequence[tuple[Scene, Objects]], headers: dict[Path, ImageInfo]
-) -> Iterator[str]:
+) -> dict[str, list[str]]:
+    """Return, for each fault, where the objects with it are."""
     found: dict[str, list[str]] = defaultdict(list)
     for scene, objects in labeled:
         header = headers.get(scene.image) if scene.image else None
         for fault, rows in _faults(objects, header, scene.labeled_area) if objects else ():
             found[fault] += [f"{_place(scene)} (object {row + 1})" for row in np.flatnonzero(rows)]
-    for fault, places in found.items():
-        if places:
-            yield f"{counted(len(places), 'object')} {fault}: {some(places)}."
+    return {fault: places for fault, places in found.items() if places}
 
 
 def _faults(
@@ -132,7 +142,7 @@ def _faults(
         size = np.array([header.width, header.height])
         inside = np.minimum(high, size) - np.maximum(low, 0)
         outside = (inside < 0).any(axis=1) | ((inside == 0) & (high > low)).any(axis=1)
-        yield "outside the image", outside
+        yield _OUTSIDE, outside
         mostly = inside.prod(axis=1) < (1 - _OVERHANG) * (high - low).prod(axis=1)
         yield "mostly outside the image", mostly & ~outside
     if area is not None:

@@ -21,11 +21,15 @@ def is_area_name(name: str) -> bool:
     return bool(_AREA_NAME.search(plain(name)))
 
 
-def is_area_file(path: Path) -> bool:
-    return path.suffix.lower() in layers.SUFFIXES and is_area_name(path.stem)
+def is_area_file(path: Path, *, of: Path | None = None) -> bool:
+    """Tell a name like labeled_area.gpkg, or trees_labeled_area.gpkg if `of` is trees.shp."""
+    if path.suffix.lower() not in layers.SUFFIXES or path.name.startswith("."):
+        return False
+    prefix, found = _AREA_NAME.subn("", plain(path.stem))
+    return bool(found) and (of is None or prefix in ("", plain(of.stem)))
 
 
-def read_areas(path: Path, *, named_only: bool) -> list[layers.Layer]:
+def _read_areas(path: Path, *, named_only: bool) -> list[layers.Layer]:
     """Read the layers named as areas, or else, unless `named_only`, the file's only layer."""
     names = layers.layer_names(path)
     chosen = list(filter(is_area_name, names))
@@ -46,10 +50,32 @@ def read_areas(path: Path, *, named_only: bool) -> list[layers.Layer]:
 
 
 def apply_areas(
+    scenes: list[Scene], files: Sequence[Path], vector_labels: Sequence[Path], source: Source
+) -> list[Scene]:
+    """Make the rasters that an area touches labeled there, and the other rasters unlabeled.
+
+    Args:
+        files: Files of areas.
+        vector_labels: Label files, which may have a layer of areas too.
+    """
+    areas = [area for file in files for area in _read_areas(file, named_only=False)]
+    areas += [area for file in vector_labels for area in _read_areas(file, named_only=True)]
+    if areas:
+        return _restricted(scenes, areas, source)
+    if vector_labels and any(scene.image for scene in scenes):
+        source.notes.add(
+            "Each raster with features counts as labeled all over. If only parts were, "
+            "draw polygons around them and give these with --labeled-area"
+        )
+    return scenes
+
+
+def _restricted(
     scenes: Sequence[Scene], areas: Sequence[layers.Layer], source: Source
 ) -> list[Scene]:
-    """Return all the images that the areas touch as labeled there, and the others as unlabeled."""
     rasters = layers.georeferenced(source)
+    for area in areas:
+        source.notes.add("Only the ground in these polygons counts as labeled", area.file)
     ground = {}
     for image, raster in rasters.items():
         parts = [shapely.make_valid(part) for area in areas for part in area.in_pixels(raster)[1]]
@@ -69,9 +95,11 @@ def apply_areas(
                 scene, objects=scene.objects or Objects(), labeled_area=ground.pop(scene.image)
             )
         elif scene.image in rasters and scene.objects is not None:
-            source.notes.add(
-                "No labeled area lies on these, so their labels are unused", scene.image
-            )
+            source.notes.add("These have no labeled area, so their labels are unused", scene.image)
             scene = replace(scene, objects=None)
         result.append(scene)
+    for image in ground:
+        source.notes.add(
+            "These have a labeled area but no objects, and count as empty there", image
+        )
     return result + [Scene("", image, Objects(), None, area) for image, area in ground.items()]

@@ -33,8 +33,7 @@ def read_objects(path: Path) -> Objects:
         difficulty = words.pop() if len(words) > 1 and is_number(words[-1]) else "0"
         if not words or (len(words) > 1 and is_number(words[0])):
             raise InputError(
-                f"{where}: is not `x1 y1 x2 y2 x3 y3 x4 y4 class difficulty`, with decimal points. "
-                "Correct the line."
+                f"{where}: is not `x1 y1 x2 y2 x3 y3 x4 y4 class difficulty`. Correct the line."
             )
         if float(difficulty) not in (0, 1, 2):
             raise InputError(
@@ -56,7 +55,7 @@ def write_objects(objects: Objects, path: Path) -> None:
 
 def class_word(name: str) -> str:
     """Return a class name as one word, since DOTA's readers split lines at spaces."""
-    return "-".join(split_fields(name)) or "-"
+    return re.sub(r"[\s,;]+", "-", name)
 
 
 def _recognizes(path: Path) -> bool:

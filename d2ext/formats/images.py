@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path, PurePath, PurePosixPath
 
 from d2ext.errors import InputError
@@ -14,6 +15,8 @@ from d2ext.records import Scene
 
 IMAGE_FOLDER = re.compile(r"(jpeg|all)?images([-_].*)?|imgs?", re.IGNORECASE)
 LABEL_FOLDER = re.compile(r"labels?|labeltxt.*|annotations?|annfiles|voc|xmls?", re.IGNORECASE)
+
+Site = tuple[str, ...]
 
 
 def find_images(paths: Sequence[Path]) -> list[Scene]:
@@ -90,18 +93,20 @@ class ImageIndex:
     def __init__(self, images: Iterable[Path]) -> None:
         self.images = list(images)
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
-        self._by_place: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        self._by_site: dict[Site, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
+        self._site = cache(_site)
         for image in self.images:
             self._by_stem[fold(image.stem)].append(image)
-        for twins in self._by_stem.values():
-            for image in twins if len(twins) > 1 else ():
-                self._by_place[_place(image)].append(image)
+            self._by_site[self._site(image.parent)][fold(image.stem)].append(image)
 
     def find(self, wanted: Path, label_file: Path) -> Path | None:
         """Return the image with the stem of `wanted`; of several, the one with the closest path."""
-        found = self._by_stem.get(fold(wanted.stem), [])
+        stem, site = fold(wanted.stem), self._site(wanted.parent)
+        found = self._by_stem.get(stem, [])
+        if site in self._by_site:  # where images lie with the labels, those elsewhere are namesakes
+            below = (image for image in found if self._site(image.parent)[: len(site)] == site)
+            found = self._by_site[site].get(stem) or list(below)
         if len(found) > 1:
-            found = self._by_place.get(_place(wanted), found)
             scores = [_likeness(image, wanted) for image in found]
             best = max(scores)
             found = [image for image, score in zip(found, scores, strict=True) if score == best]
@@ -113,11 +118,10 @@ class ImageIndex:
         return found[0] if found else None
 
 
-def _place(path: Path) -> tuple[str, ...]:
-    """Return the path that an image and its label file have in common."""
-    folders = absolute(path).parent.parts
-    kept = [f for f in folders if not (IMAGE_FOLDER.fullmatch(f) or LABEL_FOLDER.fullmatch(f))]
-    return tuple(map(fold, [*kept, path.stem]))
+def _site(folder: Path) -> Site:
+    """Return what a folder of images and the folder of their labels have in common."""
+    parts = map(fold, absolute(folder).parts)
+    return tuple(p for p in parts if not (IMAGE_FOLDER.fullmatch(p) or LABEL_FOLDER.fullmatch(p)))
 
 
 def _likeness(image: Path, wanted: Path) -> tuple[int, bool, bool]:

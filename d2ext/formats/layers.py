@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,19 @@ import shapely
 from numpy.typing import NDArray
 from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
+from rasterio.transform import Affine
 
 from d2ext.errors import InputError
 from d2ext.formats.source import Source
 from d2ext.formats.text import check_size, read_head, read_text
-from d2ext.geometry.boxes import Floats
+from d2ext.geometry.boxes import Floats, envelopes_to_polygons, polygons_to_envelopes
 from d2ext.raster.info import ImageInfo, is_tiff
 
 SUFFIXES = (".gpkg", ".shp", ".geojson", ".json")
 
 _SIGNATURES = {".gpkg": "SQLite format 3", ".shp": "\0\0'\n"}
 _GEOJSON = re.compile(r'"type"\s*:\s*"Feature(Collection)?"|"features"\s*:\s*\[')
-_LINKED_CRS = re.compile(r'"crs"\s*:\s*\{(?:[^{}]|\{[^{}]*\})*"(?:href|url)"', re.IGNORECASE)
+_LINKED_CRS = re.compile(r'"crs"\s*:\s*\{[^}]*"(?:href|url)"', re.IGNORECASE)
 
 Geometries = NDArray[np.object_]
 
@@ -48,14 +50,13 @@ class Layer:
         to_pixels = ~raster.transform
 
         def convert(points: Floats) -> Floats:
-            x, y = points.T
             if self.is_reprojected(raster):
-                x, y = map(np.array, rasterio.warp.transform(self.crs, raster.crs, x, y))
-            return np.column_stack(to_pixels * (x, y))
+                points = np.column_stack(rasterio.warp.transform(self.crs, raster.crs, *points.T))
+            return _apply(to_pixels, points)
 
         try:
             # Ground far from a raster can lie outside what its projection covers.
-            rows = np.flatnonzero(shapely.intersects(self.geometries, self._footprint(raster)))
+            rows = np.sort(self._index.query(self._footprint(raster)))
             shapes = shapely.transform(self.geometries[rows], convert)
         except CPLE_BaseError as error:
             raise InputError(
@@ -68,20 +69,25 @@ class Layer:
     def is_reprojected(self, raster: ImageInfo) -> bool:
         return bool(self.crs and raster.crs and self.crs != raster.crs)
 
+    @cached_property
+    def _index(self) -> shapely.STRtree:
+        return shapely.STRtree(self.geometries)
+
     def _footprint(self, raster: ImageInfo) -> shapely.Geometry:
         """Return an upright box around a raster, in the layer's CRS."""
-        assert raster.transform is not None
-        x, y = raster.transform * (
-            np.array([0, 0, 1, 1]) * raster.width,
-            np.array([0, 1, 0, 1]) * raster.height,
-        )
-        bounds = x.min(), y.min(), x.max(), y.max()
+        frame = envelopes_to_polygons(np.array([0.0, 0.0, raster.width, raster.height]))
+        bounds = polygons_to_envelopes(_apply(raster.transform, frame))
         if self.is_reprojected(raster):
             bounds = rasterio.warp.transform_bounds(raster.crs, self.crs, *bounds)
         west, south, east, north = bounds
         if west > east:  # across the 180th meridian
             west, east = -180, 180
         return shapely.box(west, south, east, north)
+
+
+def _apply(transform: Affine, points: Floats) -> Floats:
+    matrix = np.reshape(transform[:6], (2, 3))
+    return points @ matrix[:, :2].T + matrix[:, 2]
 
 
 def is_vector_file(path: Path) -> bool:

@@ -1,7 +1,8 @@
 """How data sets are laid out: where the images are, and what keeps their splits apart."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,26 +38,33 @@ class ImageSet:
 def read_image_set(path: Path) -> ImageSet | None:
     """Return the list that `path` is, if it lies in ImageSets."""
     folder = next((f for f in absolute(path).parents[:2] if f.name.lower() == "imagesets"), None)
-    if folder is None or path.suffix.lower() != ".txt":
+    if folder is None or path.suffix.lower() != ".txt" or not path.is_file():
         return None
     whole = folder.parent / "FullDataSet"  # HRSC2016 has copies in Train and Test
     names = frozenset(fold(line) for _, line in content_lines(read_text(path)))
     return ImageSet(path, whole if whole.is_dir() else folder.parent, names)
 
 
-def refuse_mixed_splits(path: Path, files: Sequence[Path], named: Sequence[Path]) -> None:
-    """Raise if the folders of `files`, or the `named` files themselves, tell of several splits."""
+def refuse_mixed_splits(path: Path, places: Iterable[Path], option: str = "") -> None:
+    """Raise if the paths of `places`, from where they part, tell of several splits.
+
+    Args:
+        path: What the user gave.
+        option: The option that would take one of the places instead.
+    """
+    given = {absolute(place): place for place in dict.fromkeys(places)}
+    root = Path(os.path.commonpath(list(given) or [path]))
     splits: dict[str, Path] = {}
-    for place in dict.fromkeys([*named, *(file.parent for file in files)]):
-        parts = place.relative_to(path).parts
+    for full, place in given.items():
+        parts = full.relative_to(root).parts
         for depth, part in enumerate(parts, 1):
             if match := _SPLIT.search(part.lower()):
-                splits.setdefault(match[1], path.joinpath(*parts[:depth]))
+                splits.setdefault(match[1], [place, *place.parents][len(parts) - depth])
                 break
     if len(splits) > 1:
-        lists = sorted(path.glob("ImageSets/Main/*.txt")) or sorted(path.glob("ImageSets/*.txt"))
+        lists = sorted(root.glob("ImageSets/Main/*.txt")) or sorted(root.glob("ImageSets/*.txt"))
         lists = [file for file in lists if _SPLIT.fullmatch(file.stem)]
-        raise _several_splits(path, lists or list(splits.values()))
+        raise _several_splits(path, lists or [f"{option}{place}" for place in splits.values()])
 
 
 def only_split(path: Path, folders: Sequence[Path]) -> Path:
@@ -65,7 +73,7 @@ def only_split(path: Path, folders: Sequence[Path]) -> Path:
     return folders[0]
 
 
-def _several_splits(path: Path, choices: Sequence[Path]) -> InputError:
+def _several_splits(path: Path, choices: Sequence[object]) -> InputError:
     return InputError(
         f"{path}: holds several splits, which must not be mixed. "
         f"Give one of them: {' or '.join(map(str, choices))}."
@@ -73,9 +81,21 @@ def _several_splits(path: Path, choices: Sequence[Path]) -> InputError:
 
 
 def area_files(path: Path, files: Sequence[Path]) -> list[Path]:
-    """Return the files named as labeled areas, in a folder or beside a label file."""
-    nearby = files if path.is_dir() or is_image(path) else sorted(path.parent.iterdir())
-    return [file for file in nearby if is_area_file(file) and not file.name.startswith(".")]
+    """Return the files named as labeled areas, in a folder or for one label file."""
+    if path.is_dir() or is_image(path):
+        return list(filter(is_area_file, files))
+    return [f for f in sorted(path.parent.iterdir()) if is_area_file(f, of=path)]
+
+
+def labels_near(images: Path) -> Path | None:
+    """Return the folder of labels that goes with a folder such as images/train."""
+    parts = absolute(images).parts
+    for name in ("labels", "labelTxt", "Annotations"):
+        for depth in (len(parts) - 1, len(parts) - 2):
+            folder = Path(*parts[:depth], name, *parts[depth + 1 :])
+            if IMAGE_FOLDER.fullmatch(parts[depth]) and folder.is_dir():
+                return folder
+    return None
 
 
 def without_masks(files: Sequence[Path]) -> list[Path]:

@@ -11,6 +11,7 @@ from d2ext.formats import areas, layout, recognize, yolo
 from d2ext.formats.images import ImageIndex, absolute, find_images, list_files, unique_names
 from d2ext.formats.shapes import clean_name
 from d2ext.formats.source import Source
+from d2ext.raster.info import is_image
 from d2ext.records import Dataset, Scene
 
 
@@ -36,43 +37,28 @@ def load_dataset(
         rename: New names for classes. Classes that get the same name are merged.
     """
     path = Path(path)
-    labeled_area = Path(labeled_area) if labeled_area else None
-    files = list_files(path)
     image_set = layout.read_image_set(path)
-    if image_set or yolo.is_config(path):
-        path = image_set.root if image_set else layout.only_split(path, yolo.label_folders(path))
-        files = list_files(path)
-    if images is None:
-        own = layout.without_masks(files)
-    else:
-        own = [scene.image for scene in find_images([images]) if scene.image]
-    source = Source(ImageIndex(own or layout.images_near(path)), class_field, layer)
-    area_files = [labeled_area] if labeled_area else layout.area_files(path, files)
+    if image_set:
+        path = image_set.root
+    elif yolo.is_config(path):
+        path = layout.only_split(path, yolo.label_folders(path))
+    files = list_files(path)
+    area_files = list_files(Path(labeled_area)) if labeled_area else layout.area_files(path, files)
     if labeled_area:
-        list_files(labeled_area)
-        files = [file for file in files if absolute(file) != absolute(labeled_area)]
+        files = [file for file in files if absolute(file) != absolute(Path(labeled_area))]
+    own = [scene.image for scene in find_images([Path(images)]) if scene.image] if images else []
+    own = own or layout.without_masks(files)
+    source = Source(ImageIndex(own or layout.images_near(path)), class_field, layer)
+
     chosen, labels = recognize.choose_labels(path, files, format, source)
-    if not labels and not (own and (path.is_dir() or own == [path])):
-        raise InputError(
-            f"{path}: holds no labels in a known format{', and no images' * path.is_dir()}. "
-            "See docs/data.md, or name the format with --format to learn what is wrong."
-        )
-    if path.is_dir() and not image_set:
-        named = labels if chosen and not chosen.per_image else []
-        layout.refuse_mixed_splits(path, [*labels, *([] if images else own)], named)
+    if chosen is None:
+        _accept_bare_images(path, files, source)
+    elif not image_set:
+        layout.refuse_mixed_splits(path, (f.parent if chosen.per_image else f for f in labels))
     scenes = list(chosen.read(labels, source)) if chosen else []
     _refuse_double_labels(scenes)
-
-    ground = [area for file in area_files for area in areas.read_areas(file, named_only=False)]
-    if chosen and chosen.on_map and not labeled_area:
-        ground += [area for file in labels for area in areas.read_areas(file, named_only=True)]
-    if ground:
-        scenes = areas.apply_areas(scenes, ground, source)
-    elif chosen and chosen.on_map and any(scene.image for scene in scenes):
-        source.notes.add(
-            "Each raster with features counts as labeled all over. If only parts were, "
-            "draw polygons around them and give these with --labeled-area"
-        )
+    layered = labels if chosen and chosen.on_map and not labeled_area else []
+    scenes = areas.apply_areas(scenes, area_files, layered, source)
     # The other images around a single file may well belong to another split.
     labeled = {scene.image for scene in scenes} - {None}
     if own or (path.is_dir() and labeled):
@@ -80,6 +66,10 @@ def load_dataset(
     scenes = _named(scenes)
     if image_set:
         scenes = image_set.select(scenes, source.notes)
+    elif path.is_dir() and not images:
+        folders = (scene.image.parent for scene in scenes if scene.image)
+        layout.refuse_mixed_splits(path, folders, "--images " if chosen else "")
+
     used = {name for scene in scenes if scene.objects for name in scene.objects.names.tolist()}
     dataset = Dataset(
         scenes=tuple(scenes),
@@ -90,13 +80,23 @@ def load_dataset(
     return _renamed(dataset, rename) if rename else dataset
 
 
+def _accept_bare_images(path: Path, files: Sequence[Path], source: Source) -> None:
+    if not any(map(is_image, files)):
+        raise InputError(
+            f"{path}: holds no labels in a known format{', and no images' * path.is_dir()}. "
+            "See docs/data.md, or name the format with --format to learn what is wrong."
+        )
+    if folder := layout.labels_near(path):
+        source.notes.add("The images were read without labels. To use those, give", folder)
+
+
 def _refuse_double_labels(scenes: Sequence[Scene]) -> None:
-    first: dict[Path, Scene] = {}
+    first: dict[Path | str, Scene] = {}
     for scene in scenes:
-        if scene.image and (other := first.setdefault(scene.image, scene)) is not scene:
+        if (other := first.setdefault(scene.image or scene.name, scene)) is not scene:
             files = " and ".join(dict.fromkeys(map(str, (other.label_file, scene.label_file))))
             raise InputError(
-                f"{scene.image}: is labeled twice, in {files}. "
+                f"{scene.image or scene.name}: is labeled twice, in {files}. "
                 "Remove one, or give only the file or folder with the right one."
             )
 

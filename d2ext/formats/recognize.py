@@ -14,7 +14,10 @@ from d2ext.formats.text import read_head, some
 FORMATS = (dota.FORMAT, voc.FORMAT, yolo.FORMAT, vector.FORMAT, coco.FORMAT, table.FORMAT)
 """A file belongs to the first format that recognizes it, so special cases come first."""
 
-_NOT_LABELS = re.compile(r"(readme|licen[cs]e)\b.*|.*\.(aux|tif|shp)\.xml", re.IGNORECASE)
+# notes.json comes with Label Studio's YOLO export, and looks like COCO.
+_NOT_LABELS = re.compile(
+    r"(readme|licen[cs]e)\b.*|notes\.json|.*\.(aux|tif|shp)\.xml", re.IGNORECASE
+)
 _EXPECTED_STRAYS = re.compile(r"ImageSets/|Task\d_[^/]*$")  # lists of names, and detections
 
 
@@ -44,7 +47,9 @@ def choose_labels(
             )
     for file in strays:
         if file not in used and not _EXPECTED_STRAYS.search(file.as_posix()):
-            source.notes.add("These files were not recognized as labels", file)
+            source.notes.add(
+                "These files were not recognized as labels (--format would say why)", file
+            )
     return chosen, _main_set(path, labels, source)
 
 

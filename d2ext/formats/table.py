@@ -13,7 +13,7 @@ from d2ext.errors import InputError
 from d2ext.formats import fields
 from d2ext.formats.shapes import ObjectList, outline_of, upright_outline
 from d2ext.formats.source import Format, Source
-from d2ext.formats.text import read_head, read_text, to_numbers
+from d2ext.formats.text import counted, read_head, read_text, to_numbers
 from d2ext.records import Scene
 
 _SEPARATORS = ",;\t|"
@@ -101,10 +101,10 @@ def _entries(file: Path, source: Source) -> Iterator[tuple[str, str, list[float]
         where = f"{file}, line {number}"
         if cells == header:  # files joined end to end
             continue
-        if any(cells[len(header) :]):
+        if any(cells[len(header) :]) or len(cells) <= max(map(header.index, shape)):
             raise InputError(
-                f"{where}: has {len(cells)} cells under {len(header)} column names. "
-                f"Put quotes around text with a {separator!r}, and write numbers like 12.5."
+                f"{where}: has {counted(len(cells), 'cell')} under {len(header)} column names. "
+                f"Give each column one cell, with quotes around any that holds a {separator!r}."
             )
         row = dict(zip(header, cells + [""] * len(header), strict=False))
         image = row[image_column] if image_column else only_image

@@ -1,6 +1,7 @@
 """Reading the text of label files, with errors that say where the fault is."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from d2ext.errors import InputError
 
 MAX_LABEL_BYTES = 1_000_000_000  # COCO's own training file has 470 MB
 _HEAD_BYTES = 4096
+_OTHER_SEPARATOR = re.compile(r"\d[\s;]+-?\d")
+_DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 
 
 def check_size(path: Path) -> None:
@@ -46,7 +49,9 @@ def content_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def split_fields(line: str) -> list[str]:
-    """Split at white space, commas and semicolons."""
+    """Split at white space, commas and semicolons. Where commas do not separate, 0,5 is 0.5."""
+    if "," in line and _OTHER_SEPARATOR.search(line):
+        line = _DECIMAL_COMMA.sub(".", line)
     return line.replace(",", " ").replace(";", " ").split()
 
 

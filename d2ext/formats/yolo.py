@@ -44,7 +44,7 @@ def read_objects(path: Path, size: Size, names: Names | None) -> Objects:
         if not is_row(fields):
             raise InputError(
                 f"{where}: is not `class cx cy w h` or `class x1 y1 x2 y2 ...`, as a whole number "
-                "and fractions of the image's size with decimal points. Correct the line."
+                "and fractions of the image's size. Correct the line."
             )
         if names is not None and index not in names:
             raise InputError(
@@ -136,7 +136,8 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _names_in_yaml(path: Path) -> Names | None:
-    names = _read_config(path).get("names")
+    # Other programs' YAML files lie around too, and their faults do not matter.
+    names = _read_config(path).get("names") if "names" in read_text(path) else None
     if not names:
         return None
     if isinstance(names, list):

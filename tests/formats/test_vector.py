@@ -1,0 +1,186 @@
+"""Vector layers over GeoTIFFs, and labeled areas."""
+
+import json
+
+import numpy as np
+import pyogrio.raw
+import pytest
+import rasterio
+import rasterio.warp
+import shapely
+from rasterio.transform import Affine
+
+from d2ext.data.check import check_dataset
+from d2ext.data.contact_sheet import draw_contact_sheet
+from d2ext.errors import InputError
+from d2ext.formats import load_dataset
+from d2ext.records import Kind
+
+UTM = "EPSG:32650"
+LOCAL = "+proj=tmerc +lon_0=117.3 +lat_0=40 +ellps=WGS84 +units=us-ft"
+EAST, NORTH = 400_000.0, 4_500_000.0
+POINT = shapely.Point(10.25, 20.75)
+BOX = shapely.box(20, 10, 60, 30)
+TURNED = shapely.Polygon([(83, 31), (123, 61), (117, 69), (77, 39)])
+
+
+def write_mosaic(path, *, x=0, crs=UTM):
+    """Write 200 x 100 pixels of 10 cm, starting `x` pixels to the east."""
+    transform = Affine(0.1, 0, EAST + x / 10, 0, -0.1, NORTH)
+    with rasterio.open(path, "w", "GTiff", 200, 100, 3, crs, transform, "uint8") as file:
+        file.write(np.full((3, 100, 200), 90, np.uint8))
+
+
+def write_layer(path, shapes, *, crs=UTM, layer=None, **columns):
+    """Write shapes given in the pixels of the mosaic at x = 0."""
+
+    def to_map(points):
+        x, y = EAST + points[:, 0] / 10, NORTH - points[:, 1] / 10
+        return np.column_stack(rasterio.warp.transform(UTM, crs, x, y))
+
+    pyogrio.raw.write(
+        path,
+        shapely.to_wkb(shapely.transform(np.array(shapes), to_map)),
+        [np.array(values, object) for values in columns.values()],
+        list(columns),
+        layer=layer,
+        geometry_type="Unknown",
+        crs=crs,
+    )
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_mosaic(tmp_path / "样地 1.tif")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "crs"),
+    [("a.gpkg", UTM), ("a.gpkg", LOCAL), ("a.geojson", "EPSG:4326"), ("林.shp", "EPSG:3857")],
+)
+def test_shapes_land_on_their_pixels_from_any_crs(root, name, crs):
+    write_layer(root / name, [BOX, TURNED], crs=crs, Label=["松树", "ship"])
+    write_layer(root / f"more{name}", [POINT], crs=crs, Label=["ship"])
+    (scene,) = load_dataset(root).scenes
+    objects = scene.objects[np.argsort(scene.objects.kinds)]
+    assert objects.kinds.tolist() == [Kind.POINT, Kind.HBOX, Kind.RBOX]
+    assert objects.names.tolist() == ["ship", "松树", "ship"]
+    for corners, shape in zip(objects.polygons, [POINT, BOX, TURNED], strict=True):
+        assert shapely.MultiPoint(corners).convex_hull.hausdorff_distance(shape) < 0.01
+
+
+def test_rounded_degrees_do_not_turn_an_upright_box(root):
+    write_layer(root / "a.geojson", [BOX], crs="EPSG:4326")
+    rounded = json.loads((root / "a.geojson").read_text(), parse_float=lambda t: round(float(t), 7))
+    (root / "a.geojson").write_text("\ufeff" + json.dumps(rounded), encoding="utf-8")
+    assert load_dataset(root).scenes[0].objects.kinds.tolist() == [Kind.HBOX]
+
+
+def test_a_crown_outline_becomes_its_smallest_rectangle(root):
+    write_layer(root / "crowns.gpkg", [TURNED.buffer(2, quad_segs=50)])
+    dataset = load_dataset(root / "crowns.gpkg")
+    assert dataset.classes == ("crowns",)
+    assert shapely.Polygon(dataset.scenes[0].objects.polygons[0]).area == pytest.approx(
+        54 * 14, 1e-3
+    )
+
+
+def test_meters_in_geojson_without_a_crs_are_taken_as_the_rasters(root):
+    point = {"type": "Point", "coordinates": [EAST + 1, NORTH - 2]}
+    features = [{"type": "Feature", "properties": {"class": 3}, "geometry": point}]
+    (root / "a.json").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+    dataset = load_dataset(root)
+    np.testing.assert_allclose(dataset.scenes[0].objects.polygons[0, 0], [10, 20], atol=1e-6)
+    assert dataset.classes == ("3",)
+    assert "raster's is assumed" in dataset.notes[0]
+
+
+def test_features_go_to_their_mosaics_and_strays_are_reported(root):
+    write_mosaic(root / "east.tif", x=200)
+    write_mosaic(root / "far.tif", x=1000)
+    write_layer(root / "a.gpkg", [*shapely.points([[10, 20], [230, 40], [700, 5]]), None])
+    dataset = load_dataset(root)
+    east, far, first = dataset.scenes
+    np.testing.assert_allclose(east.objects.polygons[:, 0], [[30, 40]], atol=1e-6)
+    assert (len(first.objects), far.objects) == (1, None)
+    notes = " ".join(dataset.notes)
+    assert "(id 3) left out for lying on no raster" in notes
+    assert "(id 4) left out for having no shape" in notes
+
+
+def test_a_field_ties_features_to_one_of_two_flights(root):
+    write_mosaic(root / "later.tif")
+    write_layer(root / "a.gpkg", [BOX], image_path=["D:\\flights\\later.tif"])
+    assert [scene.objects is None for scene in load_dataset(root).scenes] == [False, True]
+
+
+@pytest.mark.parametrize("where", ["layer", "named file", "option"])
+def test_labeled_areas_give_three_states(root, where):
+    write_mosaic(root / "east.tif", x=200)
+    write_mosaic(root / "far.tif", x=1000)
+    write_layer(root / "a.gpkg", [POINT, BOX], layer="trees")
+    name = {"layer": "a.gpkg", "named file": "Labeled Area.shp", "option": "plots.geojson"}[where]
+    area = [shapely.box(150, -50, 250, 50), shapely.box(0, 0, 15, 100)]
+    write_layer(root / name, area, layer="labeled_area" if where == "layer" else None)
+    dataset = load_dataset(root, labeled_area=root / name if where == "option" else None)
+    east, far, first = dataset.scenes
+    assert (len(first.objects), len(east.objects), far.objects) == (2, 0, None)
+    assert first.labeled_area.area == pytest.approx(50 * 50 + 15 * 100)
+    assert east.labeled_area.bounds == pytest.approx((0, 0, 50, 50), abs=1e-6)
+    assert check_dataset(dataset).warnings[0].startswith("1 object outside the labeled area")
+    assert draw_contact_sheet(dataset).getcolors(10_000)[0][1] == (255, 255, 255)
+
+
+def test_a_labeled_area_serves_pixel_labels_but_not_another_file(root):
+    (root / "train.csv").write_text("x,y,label\n5,5,tree\n")
+    write_layer(root / "train_labeled_area.gpkg", [BOX])
+    write_layer(root / "val_labeled_area.gpkg", [TURNED])
+    assert load_dataset(root / "train.csv").scenes[0].labeled_area.area == pytest.approx(800)
+
+
+def test_layers_and_fields_are_chosen_by_option(root):
+    write_layer(root / "a.gpkg", [POINT], layer="trees", art=["pine"])
+    write_layer(root / "a.gpkg", [BOX], layer="roads")
+    with pytest.raises(InputError, match=r"layers trees, roads\. Choose one with --layer"):
+        load_dataset(root)
+    with pytest.raises(InputError, match="--class-field one of: art"):
+        load_dataset(root, layer="trees", class_field="species")
+    assert load_dataset(root, layer="trees", class_field="ART").classes == ("pine",)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "columns", "options", "message"),
+    [
+        ([shapely.Point(9000, 0)], {}, {}, "none of its features lies on"),
+        ([POINT, BOX], {"label": ["a", None]}, {}, "feature 2: its 'label' is empty"),
+        ([POINT], {}, {"labeled_area": "a.gpkg"}, "must hold polygons"),
+    ],
+)
+def test_unusable_layers_are_refused(root, shapes, columns, options, message):
+    write_layer(root / "a.gpkg", shapes, **columns)
+    with pytest.raises(InputError, match=message):
+        load_dataset(root, **{key: root / name for key, name in options.items()})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.gpkg", "<OGRVRTDataSource/>", "is no GeoPackage"),
+        ("a.geojson", '{"type": "FeatureCollection", "features": [{', "cannot read this layer"),
+        (
+            "a.geojson",
+            '{"features": [], "crs": {"type": "link", "properties": {"href": "a.prj"}}}',
+            "is not followed",
+        ),
+    ],
+)
+def test_damaged_files_are_refused(root, name, content, message):
+    (root / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        load_dataset(root, format="vector")
+
+
+def test_a_layer_without_its_raster_is_reported(tmp_path):
+    write_layer(tmp_path / "a.gpkg", [POINT])
+    assert "No image was found" in check_dataset(load_dataset(tmp_path)).errors[0]
