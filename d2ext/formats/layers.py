@@ -135,11 +135,14 @@ def georeferenced(source: Source) -> dict[Path, ImageInfo]:
 @contextmanager
 def _opening(path: Path) -> Iterator[tuple[Any, str]]:
     """Yield pyogrio and its address for a file, and turn failures into an error that names it."""
-    import pyogrio  # slow to load, and most data sets need none of it
+    import pyogrio.util  # slow to load, and most data sets need none of it
 
     check_size(path)
     if not is_vector_file(path):
         raise InputError(f"{path}: is no GeoPackage, Shapefile or GeoJSON. Export the layer again.")
+    for suffix in (".shx", ".dbf") if path.suffix.lower() == ".shp" else ():
+        if not any(path.with_suffix(case).exists() for case in (suffix, suffix.upper())):
+            raise InputError(f"{path}: its {suffix} file is missing. Copy all the layer's files.")
     address = str(path.absolute())
     if path.suffix.lower() not in _SIGNATURES:
         address = f"GeoJSON:{address}"
@@ -147,6 +150,8 @@ def _opening(path: Path) -> Iterator[tuple[Any, str]]:
             raise InputError(
                 f"{path}: its CRS is a link, which is not followed. Name an EPSG code."
             )
+    if pyogrio.util.vsi_path(address) != address:  # it takes such a path for one into an archive
+        raise InputError(f"{path}: cannot be opened under a path with '!' or ';'. Rename it.")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -62,7 +62,7 @@ def _is_candidate(file: Path) -> bool:
 def _sort_by_format(files: Sequence[Path]) -> tuple[dict[Format, list[Path]], list[Path]]:
     """Return the files of each format, and the strays, which only have a format's suffix."""
     found: dict[Format, list[Path]] = defaultdict(list)
-    strays = []
+    strays: list[Path] = []
     for file in files:
         suffix = file.suffix.lower()
         possible = [known for known in FORMATS if suffix in known.suffixes]

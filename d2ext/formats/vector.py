@@ -1,10 +1,12 @@
 """Points or polygons in a GeoPackage, Shapefile or GeoJSON, over GeoTIFFs, in any CRS."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 
 from d2ext.errors import InputError
 from d2ext.formats import areas, fields, layers
@@ -20,41 +22,55 @@ from d2ext.records import Scene
 _REPROJECTION_ERROR = 0.25
 
 
-def place_layers(labels: Sequence[Layer], source: Source) -> Iterator[Scene]:
-    """Yield a scene for each raster that features lie on."""
+class _Placed(NamedTuple):
+    """A layer's features on one raster."""
+
+    rows: NDArray[np.intp]
+    shapes: layers.Geometries  # in pixels
+    centered: NDArray[np.bool_]  # whether a shape's center is on the raster
+
+
+def place_layers(labels: Sequence[Layer], source: Source) -> list[Scene]:
+    """Return a scene for each raster that features lie on."""
     rasters = layers.georeferenced(source)
-    found: dict[Path, ObjectList] = {}
-    for layer in labels:
-        if rasters:
-            _place(layer, rasters, found, source)
-        else:
-            source.notes.add("A layer cannot be placed without a georeferenced TIFF", layer.file)
     if not rasters:
         files = dict.fromkeys(layer.file for layer in labels)
-        yield from (Scene(str(file), None, None, file) for file in files)
-    for image, objects in found.items():
-        yield Scene(str(image), image, objects.build(), objects.file)
+        for file in files:
+            source.notes.add("A layer cannot be placed without a georeferenced TIFF", file)
+        return [Scene(str(file), None, None, file) for file in files]
+    placements = [_place(layer, rasters, source) for layer in labels]
+    # A crown that reaches over the edge is no sign that anyone labeled the next raster.
+    labeled = {image for each in placements for image, on in each.items() if on.centered.any()}
+    found: dict[Path, ObjectList] = {}
+    for layer, placement in zip(labels, placements, strict=True):
+        placement = {image: on for image, on in placement.items() if image in labeled}
+        _account_for(layer, list(placement.values()), rasters, source)
+        names = _class_names(layer, source)
+        marks = layer.columns.get(fields.find_field(list(layer.columns), fields.DIFFICULT) or "")
+        for image, on in placement.items():
+            objects = found.setdefault(image, ObjectList(layer.file))
+            snap = layer.is_reprojected(rasters[image])
+            for row, shape in zip(on.rows, on.shapes, strict=True):
+                difficult = bool(marks and fields.is_true(marks[row]))
+                for outline in _outlines(shape, snap=snap):
+                    objects.add(names[row], outline, difficult=difficult)
+    return [Scene(str(image), image, each.build(), each.file) for image, each in found.items()]
 
 
-def _place(
-    layer: Layer, rasters: dict[Path, ImageInfo], found: dict[Path, ObjectList], source: Source
-) -> None:
+def _place(layer: Layer, rasters: dict[Path, ImageInfo], source: Source) -> dict[Path, _Placed]:
     if layer.crs is None:
         source.notes.add("These layers state no usable CRS, so the raster's is assumed", layer.file)
-    names = _class_names(layer, source)
     owners = _owners(layer, source)
-    difficult = layer.columns.get(fields.find_field(list(layer.columns), fields.DIFFICULT) or "")
-    uses = np.zeros(len(layer.ids), int)
+    placement = {}
     for image, raster in rasters.items():
-        for row, shape in zip(*layer.in_pixels(raster), strict=True):
-            if owners[row] in rasters and owners[row] != image:
-                continue
-            uses[row] += 1
-            objects = found.get(image) or found.setdefault(image, ObjectList(layer.file))
-            hard = bool(difficult and fields.is_true(difficult[row]))
-            for outline in _outlines(shape, snap=layer.is_reprojected(raster)):
-                objects.add(names[row], outline, difficult=hard)
-    _account_for(layer, uses, rasters, source)
+        rows, shapes = layer.in_pixels(raster)
+        own = np.array([owners[row] == image or owners[row] not in rasters for row in rows], bool)
+        if own.any():
+            frame = shapely.box(0, 0, raster.width, raster.height)
+            centered = shapely.intersects(shapely.centroid(shapes[own]), frame)
+            centered |= shapely.get_dimensions(shapes[own]) == 0  # each of several points counts
+            placement[image] = _Placed(rows[own], shapes[own], centered)
+    return placement
 
 
 def _class_names(layer: Layer, source: Source) -> list[str]:
@@ -93,9 +109,13 @@ def _outlines(shape: shapely.Geometry, *, snap: bool) -> list[list[float]]:
 
 
 def _account_for(
-    layer: Layer, uses: np.ndarray, rasters: dict[Path, ImageInfo], source: Source
+    layer: Layer, placed: Sequence[_Placed], rasters: dict[Path, ImageInfo], source: Source
 ) -> None:
     """Tell the user about the features that did not become exactly one object."""
+    uses, homes = np.zeros((2, len(layer.ids)), int)
+    for on in placed:
+        uses[on.rows] += 1
+        homes[on.rows] += on.centered
     shapeless = shapely.is_missing(layer.geometries)
     if not uses.any() and not shapeless.all():
         raise InputError(
@@ -105,7 +125,7 @@ def _account_for(
     for rows, remark in (
         (shapeless, "left out for having no shape"),
         (~shapeless & (uses == 0), "left out for lying on no raster"),
-        (uses > 1, "used on several overlapping rasters; an image_path field ties each to one"),
+        (homes > 1, "used on several overlapping rasters; an image_path field ties each to one"),
     ):
         if rows.any():
             count, ids = counted(int(rows.sum()), "feature"), some(layer.ids[rows])
@@ -126,7 +146,7 @@ def _object_layers(file: Path, source: Source) -> list[str]:
     return names
 
 
-def _read(files: Sequence[Path], source: Source) -> Iterator[Scene]:
+def _read(files: Sequence[Path], source: Source) -> list[Scene]:
     names = [(file, name) for file in files for name in _object_layers(file, source)]
     return place_layers([layers.read_layer(*name) for name in names], source)
 

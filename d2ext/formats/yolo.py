@@ -97,7 +97,7 @@ def is_config(path: Path) -> bool:
 
 def label_folders(config: Path) -> list[Path]:
     """Return the folders with the labels of the splits that a data.yaml names."""
-    folders = {}
+    folders: dict[Path, None] = {}
     for key, entry in _read_config(config).items():
         if key in ("train", "val", "test") and isinstance(entry, str) and entry:
             # The path is often from another computer, or from a folder below, as Roboflow's is.

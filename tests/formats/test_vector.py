@@ -109,6 +109,24 @@ def test_features_go_to_their_mosaics_and_strays_are_reported(root):
     assert "(id 4) left out for having no shape" in notes
 
 
+def test_an_overhanging_crown_does_not_make_the_next_mosaic_labeled(root):
+    write_mosaic(root / "east.tif", x=200)
+    write_layer(root / "a.gpkg", [shapely.box(180, 10, 205, 30)])
+    assert load_dataset(root).scenes[0].objects is None
+    write_layer(root / "b.gpkg", [shapely.Point(300, 50)])
+    assert [len(scene.objects) for scene in load_dataset(root).scenes] == [2, 1]
+
+
+def test_an_incomplete_shapefile_and_an_unusable_path_are_named(root):
+    write_layer(root / "a.shp", [BOX], label=["tree"])
+    (root / "a.dbf").unlink()
+    with pytest.raises(InputError, match=r"its \.dbf file is missing"):
+        load_dataset(root)
+    write_layer(root / "b.gpkg", [BOX])
+    with pytest.raises(InputError, match="Rename it"):
+        load_dataset((root / "b.gpkg").rename(root / "new!.gpkg"))
+
+
 def test_a_field_ties_features_to_one_of_two_flights(root):
     write_mosaic(root / "later.tif")
     write_layer(root / "a.gpkg", [BOX], image_path=["D:\\flights\\later.tif"])
