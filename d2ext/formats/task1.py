@@ -36,6 +36,10 @@ def read_task1(path: Path) -> dict[str, Detections]:
     return {image: found[own] for image, own in rows.items()}
 
 
+def holds_only_task1(folder: Path) -> bool:
+    return all(file.is_file() and _FILE_NAME.fullmatch(file.name) for file in folder.iterdir())
+
+
 def write_task1(path: Path, found: Mapping[str, Detections], classes: Sequence[str]) -> None:
     """Write a new folder, or a zip if `path` ends in .zip. DOTA's server needs every class."""
     lines: dict[str, list[str]] = {name: [] for name in classes}

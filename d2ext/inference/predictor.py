@@ -1,6 +1,7 @@
 """Detection in images of any size, by overlapping tiles. It needs no PyTorch itself."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 from d2ext.geometry.boxes import boxes_to_polygons
 from d2ext.geometry.nms import polygon_nms
 from d2ext.inference.card import ModelCard
+from d2ext.inference.journal import Journal
 from d2ext.raster.info import describe
 from d2ext.raster.merge import merge_tiles
-from d2ext.raster.reader import Pixels, Raster, open_raster
+from d2ext.raster.reader import Pixels, Raster, array_raster, open_raster
+from d2ext.raster.stream import read_ahead, read_windows, small_cache
 from d2ext.raster.windows import Window, plan_windows
 from d2ext.records import Detections
 
@@ -26,6 +29,7 @@ LOWEST_SCORE = 0.01
 
 _STRIDE = 32
 _PIXELS_PER_BATCH = 1024 * 1024
+_BATCHES_AHEAD = 16  # enough to bridge the decoding of the next rows of a striped file
 
 
 class Predictor:
@@ -34,47 +38,67 @@ class Predictor:
     def __init__(self, network: Network, card: ModelCard) -> None:
         self.network, self.card = network, card
 
-    def predict(self, image: Path, *, min_score: float | None = None) -> Detections:
+    def predict(
+        self,
+        image: str | Path | NDArray[Any],
+        *,
+        min_score: float | None = None,
+        journal: Journal | None = None,
+        progress: Callable[[float], object] = lambda _: None,
+    ) -> Detections:
         """Return an image's detections, best first, in its own pixels.
 
         Args:
+            image: An image file of any size, or an (H, W, 3) RGB array.
             min_score: By default, the threshold that was best in validation.
+            journal: Where finished tiles are recorded, and taken from.
+            progress: Is told the share of the image that is done, from 0 to 1.
         """
         card, tiling = self.card, self.card.tiling
         min_score = card.score_threshold if min_score is None else min_score
-        scale = tiling.scale_for(describe(image).resolution)
-        with open_raster(image, scale) as raster:
-            tiles = [
-                (window, self._detections(pixels, *raw, min_score))
-                for batch in self._batches(raster)
-                for (window, pixels), *raw in zip(
-                    batch, *self.network(np.stack([p for _, p in batch])), strict=True
-                )
-            ]
+        with small_cache(), self._open(image) as raster:
+            windows = plan_windows(raster.width, raster.height, tiling.size, tiling.overlap)
+            done = journal.recover() if journal else []
+            start = done[-1][0] + 1 if done else 0
+            with read_ahead(self._batches(raster, windows, start), _BATCHES_AHEAD) as batches:
+                for numbers, tiles in batches:
+                    found = zip(numbers, tiles, *self.network(tiles), strict=True)
+                    batch = [(n, self._detections(*raw, min_score=min_score)) for n, *raw in found]
+                    if journal:
+                        journal.append(batch)
+                    done += batch
+                    progress((numbers[-1] + 1) / len(windows))
         merged = merge_tiles(
-            tiles,
+            [(windows[number], found) for number, found in done],
             (raster.width, raster.height),
             overlap=tiling.overlap,
             nms_threshold=card.nms_threshold,
             across_classes=card.open_set,
             rotated=card.rotated,
         )
-        return merged[np.argsort(-merged.scores, kind="stable")].moved(scale=1 / scale)
+        return merged[np.argsort(-merged.scores, kind="stable")].moved(scale=1 / raster.scale)
 
-    def _batches(self, raster: Raster) -> Iterator[list[tuple[Window, Pixels]]]:
+    def _open(self, image: str | Path | NDArray[Any]) -> Raster:
         tiling = self.card.tiling
-        batch: list[tuple[Window, Pixels]] = []
-        for window in plan_windows(raster.width, raster.height, tiling.size, tiling.overlap):
-            multiple = tiling.size if tiling.fixed else _STRIDE
-            width, height = (-(-side // multiple) * multiple for side in window[2:])
-            pixels = raster.read(Window(window.x, window.y, width, height))
-            if pixels.any():
-                batch.append((window, pixels))
-            if (len(batch) + 1) * width * height > _PIXELS_PER_BATCH and batch:
-                yield batch
-                batch = []
-        if batch:
-            yield batch
+        if isinstance(image, np.ndarray):
+            return array_raster(image, tiling.scale_for(None))
+        return open_raster(Path(image), tiling.scale_for(describe(Path(image)).resolution))
+
+    def _batches(
+        self, raster: Raster, windows: list[Window], start: int
+    ) -> Iterator[tuple[list[int], NDArray[np.uint8]]]:
+        """Yield the numbers and pixels of the tiles that show anything, padded for the network."""
+        tiling = self.card.tiling
+        multiple = tiling.size if tiling.fixed else _STRIDE
+        width, height = (-(-side // multiple) * multiple for side in windows[0][2:])
+        padded = (Window(x, y, width, height) for x, y, _, _ in windows[start:])
+        tiles = (
+            (number, pixels)
+            for number, pixels in enumerate(read_windows(raster, padded), start)
+            if pixels is not None and pixels.min() < pixels.max()
+        )
+        while batch := dict(islice(tiles, max(_PIXELS_PER_BATCH // (width * height), 1))):
+            yield list(batch), np.stack(list(batch.values()))
 
     def _detections(
         self,
@@ -82,6 +106,7 @@ class Predictor:
         boxes: NDArray[Any],
         scores: NDArray[Any],
         classes: NDArray[Any],
+        *,
         min_score: float,
     ) -> Detections:
         kept = (scores >= min_score) & (scores > 0) & np.isfinite(boxes).all(axis=1)

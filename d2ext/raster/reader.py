@@ -12,17 +12,26 @@ from PIL import Image, ImageOps
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.windows import Window as TiffWindow
 
+from d2ext.errors import InputError
+from d2ext.raster.blocks import Blocks
 from d2ext.raster.info import describe, is_tiff, open_tiff, reading
 from d2ext.raster.windows import Window
 
 Pixels = NDArray[np.uint8]  # (H, W, 3), RGB
 
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
-_SAMPLE_ROWS = 64
+_SAMPLE_BLOCKS = 128
+_SAMPLES_PER_BLOCK = 4096
 
 
 class Raster(ABC):
-    """An open image, resampled so that a point (x, y) of the file lies at (x, y) * scale."""
+    """An open image, resampled so that a point (x, y) of the file lies at (x, y) * scale.
+
+    Attributes:
+        striped: Whether reading a window decodes its rows from edge to edge.
+    """
+
+    striped = False
 
     def __init__(self, path: Path, width: int, height: int, scale: float) -> None:
         self.path, self.scale = path, scale
@@ -41,6 +50,10 @@ class Raster(ABC):
                 inside = self._read_inside(Window(x, y, width, height))
             pixels[top : top + height, left : left + width] = inside
         return pixels
+
+    def stores(self, window: Window) -> bool:
+        """Tell, without decoding, whether a window can hold data. If not, it is black."""
+        return True
 
     @abstractmethod
     def _read_inside(self, window: Window) -> Pixels: ...
@@ -62,28 +75,48 @@ class Raster(ABC):
 
 def open_raster(path: Path, scale: float = 1.0) -> Raster:
     """Open an image. A TIFF is read by window; other formats are decoded once."""
-    return _Tiff(path, scale) if is_tiff(path) else _Photo(path, scale)
+    return _Tiff(path, scale) if is_tiff(path) else _InMemory(path, _decode(path), scale)
 
 
-class _Photo(Raster):
-    def __init__(self, path: Path, scale: float) -> None:
-        info = describe(path)
-        super().__init__(path, info.width, info.height, scale)
-        with reading(path), Image.open(path) as photo:
-            if "exif" in photo.info:
-                ImageOps.exif_transpose(photo, in_place=True)
-            if info.dtype != "uint8":
-                gray = np.asarray(photo)
-                pixels = np.dstack([_to_8_bits(gray, _white_level(gray[gray > 0]))] * 3)
-            elif photo.has_transparency_data:
-                rgba = np.asarray(photo.convert("RGBA"))
-                pixels = rgba[..., :3] * (rgba[..., 3:] > 0)
-            else:
-                pixels = np.asarray(photo if photo.mode == "RGB" else photo.convert("RGB"))
+def array_raster(image: NDArray[Any], scale: float = 1.0) -> Raster:
+    """Open an (H, W) gray or (H, W, bands) array, whose first three bands are RGB."""
+    bands = np.atleast_3d(image)
+    if image.ndim not in (2, 3) or not image.size or bands.shape[2] not in (1, 3, 4):
+        raise InputError(
+            f"An array of shape {image.shape} is no image. Give (height, width, 3) RGB, with the "
+            "bands last."
+        )
+    return _InMemory(Path(), _to_rgb(bands[..., :3]), scale)
+
+
+def _decode(path: Path) -> Pixels:
+    info = describe(path)
+    with reading(path), Image.open(path) as photo:
+        if "exif" in photo.info:
+            ImageOps.exif_transpose(photo, in_place=True)
+        if info.dtype != "uint8":
+            return _to_rgb(np.asarray(photo)[..., None])
+        if photo.has_transparency_data:
+            rgba = np.asarray(photo.convert("RGBA"))
+            return rgba[..., :3] * (rgba[..., 3:] > 0)
+        return np.asarray(photo if photo.mode == "RGB" else photo.convert("RGB"))
+
+
+def _to_rgb(values: NDArray[Any]) -> Pixels:
+    """Convert a whole (H, W, 1 or 3) image."""
+    if values.dtype != np.uint8:
+        values = _to_8_bits(values, _white_level(values[values > 0]))
+    return values if values.shape[2] == 3 else values.repeat(3, axis=2)
+
+
+class _InMemory(Raster):
+    def __init__(self, path: Path, pixels: Pixels, scale: float) -> None:
+        super().__init__(path, pixels.shape[1], pixels.shape[0], scale)
         if scale != 1:
             method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
-            pixels = cv2.resize(pixels, (self.width, self.height), interpolation=method)
-        self._pixels: Pixels = pixels
+            size = self.width, self.height
+            pixels = np.asarray(cv2.resize(pixels, size, interpolation=method))
+        self._pixels = pixels
 
     def _read_inside(self, window: Window) -> Pixels:
         x, y, width, height = window
@@ -109,11 +142,18 @@ class _Tiff(Raster):
         self._palette = None
         if tags[0] == ColorInterp.palette:
             self._palette = np.array([rgba[:3] for rgba in file.colormap(1).values()], np.uint8)
-        self._mask_flags = file.mask_flag_enums[self._bands[0] - 1]
+        # GDAL's mask ignores an alpha band if the file has nodata too, or more than four bands.
+        self._alpha = tags.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in tags else None
+        self._has_mask = file.mask_flag_enums[self._bands[0] - 1] == [MaskFlags.per_dataset]
+        self._blocks = Blocks(file, self._bands)
+        self.striped = self._blocks.width >= file.width
         self._white = 255.0
         if file.dtypes[0] != "uint8" and self._palette is None:
             with reading(path):
                 self._white = _white_level(self._sample())
+
+    def stores(self, window: Window) -> bool:
+        return self._blocks.any_in(TiffWindow(*(value / self.scale for value in window)))
 
     def _read_inside(self, window: Window) -> Pixels:
         x, y, width, height = (value / self.scale for value in window)
@@ -125,39 +165,44 @@ class _Tiff(Raster):
             pixels = self._palette[values[..., 0]]
         else:
             pixels = _to_8_bits(values, self._white)
-        return pixels if valid is None else pixels * valid[..., None]
+        return pixels if valid is None or valid.all() else pixels * valid[..., None]
 
     def _read_bands(
         self, source: TiffWindow, shape: tuple[int, int]
     ) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
         """Return (H, W, 1 or 3) values, and (H, W) validity unless all pixels are valid."""
+        file, valid = self._file, None
+        if self._has_mask:
+            valid = file.read_masks(self._bands[0], window=source, out_shape=shape) > 0
+        elif self._alpha:
+            valid = file.read(self._alpha, window=source, out_shape=shape) > 0
+        if valid is not None and not valid.any():
+            return np.zeros((*shape, 1), file.dtypes[0]), valid
         method = Resampling.average if self.scale < 1 else Resampling.bilinear
         if self._palette is not None:
             method = Resampling.nearest
-        values = self._file.read(
+        values = file.read(
             self._bands, window=source, out_shape=(len(self._bands), *shape), resampling=method
         )
-        valid = None
-        if MaskFlags.nodata in self._mask_flags:
+        if file.nodata is not None:
             # A pixel is missing only if all its bands are: one band can equal nodata by chance.
-            valid = (values != self._file.nodata).any(axis=0)
-        elif MaskFlags.all_valid not in self._mask_flags:
-            valid = self._file.read_masks(self._bands[0], window=source, out_shape=shape) > 0
+            present = (values != file.nodata).any(axis=0)
+            valid = present if valid is None else valid & present
         return values.transpose(1, 2, 0), valid
 
     def _sample(self) -> NDArray[Any]:
-        """Return valid values from rows spread over the file, more of them if it is sparse."""
-        file = self._file
-        found = []
-        for count in (_SAMPLE_ROWS, _SAMPLE_ROWS * 16):
-            for row in np.unique(np.linspace(0, file.height - 1, count).astype(int)):
-                source = TiffWindow(0, row, file.width, 1)
-                values, valid = self._read_bands(source, (1, min(file.width, 4096)))
+        """Return valid values from blocks spread over the file, from more if most are blank."""
+        found: list[NDArray[Any]] = []
+        for blocks in self._blocks.spread(_SAMPLE_BLOCKS):
+            for block in blocks:
+                values, valid = self._read_bands(block, (int(block.height), int(block.width)))
                 values = values if valid is None else values[valid]
-                found.append(values[values > 0])
-            if any(map(len, found)):
+                if len(values := values[values > 0]):
+                    # A step that is a multiple of 3 would only ever see one band.
+                    found.append(values[:: len(values) // _SAMPLES_PER_BLOCK // 3 * 3 + 1].copy())
+            if len(found) >= _SAMPLE_BLOCKS // 8:
                 break
-        return np.concatenate(found)
+        return np.concatenate(found) if found else np.zeros(0, self._file.dtypes[0])
 
     @property
     def nbytes(self) -> int:
@@ -179,11 +224,12 @@ def _white_level(sample: NDArray[Any]) -> float:
     bright = float(np.percentile(sample, 99.9))
     if sample.dtype.kind == "f" and bright <= 2:
         return 1.0
-    return max(2.0 ** math.ceil(math.log2(bright + 1)) - 1, 255.0)
+    # With odd depths too, a scene with nothing over half of white would be twice as bright.
+    return max(4.0 ** math.ceil(math.log2(bright + 1) / 2) - 1, 255.0)
 
 
 def _to_8_bits(values: NDArray[Any], white: float) -> Pixels:
     if values.dtype == np.uint8:
         return values
-    scaled = np.nan_to_num(values.astype(np.float32)) * np.float32(255 / white)
-    return scaled.round().clip(0, 255).astype(np.uint8)
+    scaled = np.nan_to_num(np.clip(values, 0.0, white).astype(np.float32)) * np.float32(255 / white)
+    return scaled.round().astype(np.uint8)

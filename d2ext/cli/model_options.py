@@ -1,0 +1,79 @@
+"""The options of the commands that run a model over images, and the run itself."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from d2ext.errors import InputError
+    from d2ext.inference.predictor import Predictor
+    from d2ext.inference.results import Result
+    from d2ext.records import Scene
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a model folder, or an exported .onnx file")
+    add("inputs", type=Path, nargs="+", metavar="INPUT", help="images, GeoTIFFs or folders of them")
+    group = parser.add_argument_group("running the model")
+    group.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
+    group.add_argument("--float32", action="store_true", help="no bfloat16: slower, more exact")
+    group.add_argument(
+        "--tta", action="store_true", help="average over flips and quarter turns; 8 times slower"
+    )
+    add = group.add_mutually_exclusive_group().add_argument
+    add(
+        "--resolution",
+        type=positive,
+        metavar="METERS",
+        help="pixel size of the training images, if they had no CRS; mosaics are resampled to it",
+    )
+    add("--scale", type=positive, metavar="FACTOR", help="resample all images by this instead")
+
+
+def positive(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not above 0")
+    return value
+
+
+def open_model(args: argparse.Namespace) -> "Predictor":
+    from d2ext.inference.loading import load_model
+
+    if local_rank := os.environ.get("LOCAL_RANK"):
+        # Under torchrun, each process sees only its own GPU. This must precede CUDA's start.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = [] if visible is None else visible.split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = (
+            gpus[int(local_rank) % len(gpus)] if gpus else local_rank
+        )
+    return load_model(args.model, device=args.device, **_settings(args))
+
+
+def run_model(
+    predictor: "Predictor", scenes: Sequence["Scene"], args: argparse.Namespace, min_score: float
+) -> tuple[list["Result"], list["InputError"]]:
+    """Predict on this process's share. The first process gets all results and failures."""
+    from d2ext.inference.survey import Process, survey, work_folder
+
+    return survey(
+        predictor,
+        scenes,
+        work_folder(args.output),
+        min_score=min_score,
+        settings=repr(_settings(args)),
+        process=Process.from_environment(),
+    )
+
+
+def report(failures: Sequence["InputError"]) -> None:
+    for failure in failures:
+        print(f"d2ext: error: {failure}", file=sys.stderr)
+
+
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("float32", "tta", "resolution", "scale")}

@@ -1,0 +1,144 @@
+"""Detect objects in images and mosaics of any size, and write them as a map layer.
+
+The output's name chooses the format: .gpkg, .geojson, .csv, .json (COCO results) or .zip (Task1).
+A run that was stopped goes on when the same command is given again. Under torchrun, the processes
+share the images.
+"""
+
+import argparse
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from d2ext.cli.model_options import add_model_options, open_model, report, run_model
+from d2ext.errors import InputError
+
+if TYPE_CHECKING:
+    from d2ext.inference.results import Result
+    from d2ext.records import Scene
+
+logger = logging.getLogger(__name__)
+
+_OVERVIEW, _STANDS = ".overview.jpg", ".stands.csv"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+    add = parser.add_argument
+    add("--output", type=Path, required=True, metavar="PATH")
+    add(
+        "--format",
+        choices=("gpkg", "geojson", "csv", "coco", "task1"),
+        help="if the name does not tell; task1 writes a folder of Task1_<class>.txt",
+    )
+    add(
+        "--min-score",
+        type=_score,
+        metavar="S",
+        help="default: the best threshold in validation; 0.01 for COCO results and Task1",
+    )
+    add("--overwrite", action="store_true", help="replace the output, and any review in it")
+    add("--no-overview", action="store_true", help=f"draw no picture (OUTPUT{_OVERVIEW})")
+    add("--keep-duplicates", action="store_true", help="for mosaics of one place on several dates")
+    add("--stands", type=Path, metavar="FILE", help=f"polygons to count in (OUTPUT{_STANDS})")
+    add("--layer", metavar="NAME", help="the layer with the stands, if their file has several")
+    add("--coco-ids", type=Path, metavar="FILE", help="COCO annotations to take the ids from")
+
+
+def run(args: argparse.Namespace) -> int:
+    import shutil
+
+    from d2ext.formats.images import find_images
+    from d2ext.inference.coco_results import CocoIds
+    from d2ext.inference.features import without_duplicates
+    from d2ext.inference.output import OutputFormat, check_output, write_results
+    from d2ext.inference.predictor import LOWEST_SCORE
+    from d2ext.inference.stands import Stands
+    from d2ext.inference.survey import Process, work_folder
+
+    output_format = OutputFormat(args.format) if args.format else OutputFormat.of(args.output)
+    overview, counts = (args.output.absolute().with_suffix(end) for end in (_OVERVIEW, _STANDS))
+    draw = not (args.no_overview or output_format.for_scoring)
+    is_first = Process.from_environment().rank == 0
+    if is_first:
+        # Outputs that differ only in their suffix share a picture, which holds nobody's work.
+        for path in [args.output, *([counts] if args.stands else [])]:
+            check_output(path, overwrite=args.overwrite)
+    scenes = [s for s in find_images(args.inputs) if not str(s.image).endswith(_OVERVIEW)]
+    stands = Stands.read(args.stands, args.layer) if args.stands else None
+    predictor = open_model(args)
+    card = predictor.card
+    ids = CocoIds.in_order(scenes, card.labels)
+    if args.coco_ids:
+        ids = CocoIds.from_annotations(args.coco_ids, scenes, card.labels)
+    scenes, failures = (scenes, []) if output_format.for_scoring else _on_one_map(scenes)
+    min_score = args.min_score
+    if min_score is None:
+        min_score = LOWEST_SCORE if output_format.for_scoring else card.score_threshold
+
+    results, unreadable = run_model(predictor, scenes, args, min_score)
+    if not is_first:
+        return 0
+    report(failures := failures + unreadable)
+    if results:
+        if not (output_format.for_scoring or args.keep_duplicates):
+            results = without_duplicates(results, across_classes=card.open_set)
+        write_results(
+            args.output, results, card, format=output_format, coco_ids=ids, overwrite=args.overwrite
+        )
+        _summarize(results, card.labels, min_score, args.output)
+        if stands:
+            seen = stands.write_counts(counts, results, card.labels)
+            print(f"Counts for {seen:,} of {len(stands.layer.ids):,} stands: {counts}")
+        if draw:
+            from d2ext.inference.overview import draw_overview
+
+            draw_overview(overview, results)
+            print(f"Picture: {overview}")
+    if not (unreadable and results):  # else a run with the repaired files need not start over
+        shutil.rmtree(work_folder(args.output))
+    return 1 if failures else 0
+
+
+def _score(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not from 0 to 1")
+    return value
+
+
+def _on_one_map(scenes: Sequence["Scene"]) -> tuple[list["Scene"], list[InputError]]:
+    """Set aside the images without a CRS if others have one: a layer cannot hold both."""
+    from d2ext.raster.info import describe
+    from d2ext.raster.placement import on_globe
+
+    placed = {}
+    for scene in scenes:
+        assert scene.image is not None
+        with suppress(InputError):  # the run reports it
+            placed[scene] = on_globe(describe(scene.image).crs)
+    if not any(placed.values()):
+        if placed:
+            logger.info("The images have no place on the globe; the output is in their own units.")
+        return list(scenes), []
+    return [scene for scene in scenes if placed.get(scene, True)], [
+        InputError(f"{scene.image}: has no CRS, unlike the other inputs. Give it its own run.")
+        for scene, has_place in placed.items()
+        if not has_place
+    ]
+
+
+def _summarize(
+    results: Sequence["Result"], labels: Sequence[str], min_score: float, output: Path
+) -> None:
+    from d2ext.formats.text import counted
+
+    counts = Counter(name for result in results for name in result.found.names.tolist())
+    print(
+        f"{counted(counts.total(), 'detection')} with a score of {min_score:.3g} or more "
+        f"in {counted(len(results), 'image')}: {output}"
+    )
+    for name in labels:
+        print(f"{counts[name]:>10,}  {name}")

@@ -1,0 +1,113 @@
+"""The detections of many images as one table, in one coordinate system."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from rasterio.crs import CRS
+
+from d2ext.geometry.boxes import Floats, polygons_to_boxes, polygons_to_envelopes
+from d2ext.geometry.iou import Indices
+from d2ext.geometry.nms import suppress
+from d2ext.inference.results import Result
+from d2ext.raster.placement import WGS84, ground_measures, on_globe, reproject, to_map
+
+Columns = dict[str, NDArray[Any]]
+
+_SAME_OBJECT = 0.5  # share of the smaller box that lies in the other
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """One row per detection. `polygons` is (M, 4, 2), in `crs`."""
+
+    crs: CRS | None
+    polygons: Floats
+    columns: Columns
+
+    def __getitem__(self, rows: Any) -> Self:
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return replace(self, polygons=self.polygons[rows], columns=columns)
+
+    def shapes(self) -> NDArray[np.object_]:
+        return shapely.orient_polygons(shapely.polygons(self.polygons))
+
+    def centers_in(self, crs: CRS | None) -> Floats:
+        return reproject(self.polygons.mean(axis=1), self.crs, crs)
+
+
+def common_crs(results: Sequence[Result]) -> CRS | None:
+    """Return the images' CRS. If they differ it is WGS 84, since no projection covers all places."""
+    first = results[0].info.crs
+    if all(result.info.crs == first for result in results):
+        return first
+    return WGS84 if all(on_globe(result.info.crs) for result in results) else None
+
+
+def to_features(results: Sequence[Result], crs: CRS | None) -> Features:
+    """Put the detections of one or more images on the map."""
+    parts = [_placed(result, crs) for result in results]
+    columns = {name: np.concatenate([p.columns[name] for p in parts]) for name in parts[0].columns}
+    return Features(crs, np.concatenate([part.polygons for part in parts]), columns)
+
+
+def without_duplicates(results: Sequence[Result], *, across_classes: bool) -> list[Result]:
+    """Keep one detection of each object that several overlapping mosaics show."""
+    placed = [result for result in results if on_globe(result.info.crs)]
+    if len(placed) < 2:
+        return list(results)
+    crs = common_crs(placed)
+    polygons = np.concatenate([to_map(r.found.polygons, r.info, crs) for r in placed])
+    names = np.concatenate([result.found.names for result in placed])
+    scores = np.concatenate([result.found.scores for result in placed])
+    mosaic = np.repeat(np.arange(len(placed)), [len(result.found) for result in placed])
+    shapes = shapely.polygons(polygons)
+    areas = shapely.area(shapes)
+
+    def same_object(better: Indices, worse: Indices) -> NDArray[np.bool_]:
+        result = mosaic[better] != mosaic[worse]
+        result &= across_classes | (names[better] == names[worse])
+        a, b = better[result], worse[result]
+        shared = shapely.area(shapely.intersection(shapes[a], shapes[b]))
+        result[result] = shared > _SAME_OBJECT * np.minimum(areas[a], areas[b])
+        return result
+
+    # Size counts too, so that an object seen whole beats its piece at another mosaic's edge.
+    order = np.argsort(-scores * np.sqrt(areas), kind="stable")
+    kept = np.zeros(len(order), bool)
+    kept[suppress(polygons_to_envelopes(polygons), order, same_object)] = True
+    thinned = {r: replace(r, found=r.found[kept[mosaic == i]]) for i, r in enumerate(placed)}
+    return [thinned.get(result, result) for result in results]
+
+
+def _placed(result: Result, crs: CRS | None) -> Features:
+    found = result.found
+    polygons = to_map(found.polygons, result.info, crs)
+    centers, in_pixels = polygons.mean(axis=1), polygons_to_boxes(found.polygons)
+    measures = ground_measures(found.polygons, result.info).round(3) + 0.0  # no negative zero
+    columns: Columns = {
+        "id": np.array(list(_ids(result.name, in_pixels[:, :2])), object),
+        "class": found.names.astype(object),
+        "score": found.scores.round(6),
+        "x": centers[:, 0],
+        "y": centers[:, 1],
+        "length_m": measures[:, 0],
+        "width_m": measures[:, 1],
+        "length_px": in_pixels[:, 2].round(2),
+        "width_px": in_pixels[:, 3].round(2),
+        "angle": measures[:, 2],
+        "source": np.full(len(found), result.source, object),
+    }
+    return Features(crs, polygons, columns)
+
+
+def _ids(image: str, centers: Floats) -> Iterator[str]:
+    """Name detections by their pixel, so that other inputs or another threshold renumber none."""
+    seen: Counter[str] = Counter()
+    for x, y in np.floor(centers).astype(int).tolist():
+        seen[name := f"{image}_{x}_{y}"] += 1
+        yield name if seen[name] == 1 else f"{name}#{seen[name]}"

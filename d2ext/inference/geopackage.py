@@ -1,0 +1,98 @@
+"""The GeoPackage of detections, ready to be reviewed in a GIS."""
+
+import json
+import os
+import sqlite3
+import warnings
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pyogrio.raw
+import shapely
+
+from d2ext.formats import review
+from d2ext.inference.features import Features, common_crs, to_features
+from d2ext.inference.results import Result
+from d2ext.records import UNKNOWN
+
+# The GeoPackage schema extension. GDAL reads it as a field domain, which QGIS shows as a list.
+_SCHEMA = """
+CREATE TABLE gpkg_data_columns (
+    table_name TEXT NOT NULL, column_name TEXT NOT NULL, name TEXT, title TEXT, description TEXT,
+    mime_type TEXT, constraint_name TEXT,
+    CONSTRAINT pk_gdc PRIMARY KEY (table_name, column_name),
+    CONSTRAINT gdc_tn UNIQUE (table_name, name));
+CREATE TABLE gpkg_data_column_constraints (
+    constraint_name TEXT NOT NULL, constraint_type TEXT NOT NULL, value TEXT, min NUMERIC,
+    min_is_inclusive BOOLEAN, max NUMERIC, max_is_inclusive BOOLEAN, description TEXT,
+    CONSTRAINT gdcc_ntv UNIQUE (constraint_name, constraint_type, value));
+INSERT INTO gpkg_extensions
+    SELECT name, NULL, 'gpkg_schema', 'http://www.geopackage.org/spec121/#extension_schema',
+        'read-write'
+    FROM sqlite_master WHERE name IN ('gpkg_data_columns', 'gpkg_data_column_constraints');
+"""
+
+
+def write_geopackage(path: Path, results: Sequence[Result], *, open_set: bool, home: Path) -> None:
+    """Write a new file, with a layer of known objects and, for an open set, one of unknown ones.
+
+    Args:
+        home: The folder where the file will lie. The images' paths are stored relative to it.
+    """
+    features = to_features(results, common_crs(results))
+    features.columns[review.FIELD] = np.full(len(features.polygons), review.UNREVIEWED, object)
+    unknown = (features.columns["class"] == UNKNOWN) & open_set
+    layers = {review.DETECTIONS: features[~unknown]}
+    if open_set:
+        layers[UNKNOWN] = features[unknown]
+    images = {result.source: _relative(result.image, home) for result in results}
+    for name, own in layers.items():
+        write_layer(
+            path,
+            own,
+            layer=name,
+            driver="GPKG",
+            layer_metadata={review.IMAGES_KEY: json.dumps(images)},
+            dataset_options={"VERSION": "1.2"},  # older GDALs warn about the default, 1.4
+        )
+    _offer_verdicts(path, list(layers))
+
+
+def write_layer(path: Path, features: Features, **options: object) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "'crs' was not provided")
+        pyogrio.raw.write(
+            str(path),
+            shapely.to_wkb(features.shapes()),
+            list(features.columns.values()),
+            list(features.columns),
+            geometry_type="Polygon",
+            crs=features.crs.to_wkt() if features.crs else None,
+            **options,
+        )
+
+
+def _relative(image: Path, home: Path) -> str:
+    image, home = image.parent.resolve() / image.name, home.resolve()
+    # On Windows, no path leads from one drive to another.
+    return (
+        Path(os.path.relpath(image, home)).as_posix() if image.drive == home.drive else image.name
+    )
+
+
+def _offer_verdicts(path: Path, layers: Sequence[str]) -> None:
+    with closing(sqlite3.connect(path)) as database, database:
+        database.executescript(_SCHEMA)
+        database.executemany(
+            "INSERT INTO gpkg_data_columns (table_name, column_name, constraint_name) "
+            "VALUES (?, ?, 'verdict')",
+            [(layer, review.FIELD) for layer in layers],
+        )
+        database.executemany(
+            "INSERT INTO gpkg_data_column_constraints "
+            "(constraint_name, constraint_type, value, description) "
+            "VALUES ('verdict', 'enum', :word, :word)",
+            [{"word": word} for word in (review.UNREVIEWED, review.ACCEPTED, review.REJECTED)],
+        )

@@ -1,0 +1,105 @@
+"""Writing results in the format that the output's name asks for."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Self
+
+from d2ext.atomic import atomic_output
+from d2ext.errors import InputError
+from d2ext.formats.review import DETECTIONS
+from d2ext.formats.task1 import holds_only_task1, write_task1
+from d2ext.inference.card import ModelCard
+from d2ext.inference.coco_results import CocoIds, write_coco_results
+from d2ext.inference.features import common_crs, to_features
+from d2ext.inference.geopackage import write_geopackage, write_layer
+from d2ext.inference.results import Result
+from d2ext.inference.spreadsheet import write_csv
+from d2ext.raster.placement import WGS84, on_globe
+from d2ext.records import Scene
+
+
+class OutputFormat(StrEnum):
+    GEOPACKAGE = "gpkg"
+    GEOJSON = "geojson"
+    CSV = "csv"
+    COCO = "coco"
+    TASK1 = "task1"
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        suffix = path.suffix.lower()[1:]
+        try:
+            return cls({"json": "coco", "zip": "task1"}.get(suffix, suffix))
+        except ValueError:
+            raise InputError(
+                f"{path}: its name tells no format. End it with .gpkg, .geojson, .csv or .json, "
+                "or add --format task1."
+            ) from None
+
+    @property
+    def for_scoring(self) -> bool:
+        """Whether it lists each image's detections in pixels, to compute AP from."""
+        return self in (OutputFormat.COCO, OutputFormat.TASK1)
+
+
+def check_output(path: Path, *, overwrite: bool) -> None:
+    """Refuse to replace anything unasked, and even if asked, a folder of other things."""
+    if path.is_dir():
+        if not holds_only_task1(path):
+            raise InputError(f"{path}: is a folder with other files in it. Give a new name.")
+        if not any(path.iterdir()):
+            return
+    if path.exists() and not overwrite:
+        raise InputError(f"{path}: already exists. Give a new name, or add --overwrite.")
+    # SQLite would apply the old file's pending changes to the new one.
+    if (log := path.with_name(f"{path.name}-wal")).exists():
+        raise InputError(
+            f"{path}: is open in another program, as {log.name} shows. Close it, or give a new name."
+        )
+
+
+def write_results(
+    path: Path,
+    results: Sequence[Result],
+    card: ModelCard,
+    *,
+    format: OutputFormat | None = None,
+    coco_ids: CocoIds | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write the results of one or more images. The output appears whole or not at all."""
+    check_output(path, overwrite=overwrite)
+    with atomic_output(path) as draft:
+        match format or OutputFormat.of(path):
+            case OutputFormat.GEOPACKAGE:
+                write_geopackage(draft, results, open_set=card.open_set, home=path.parent)
+            case OutputFormat.GEOJSON:
+                _write_geojson(draft, results)
+            case OutputFormat.CSV:
+                _write_table(draft, results)
+            case OutputFormat.COCO:
+                scenes = [Scene(result.name, result.image) for result in results]
+                ids = coco_ids or CocoIds.in_order(scenes, card.labels)
+                write_coco_results(draft, results, ids, rotated=card.rotated)
+            case OutputFormat.TASK1:
+                write_task1(draft, {result.name: result.found for result in results}, card.labels)
+        if path.is_dir():
+            path.rename(draft.with_name(f"{draft.name}.old"))  # goes with the scratch folder
+
+
+def _write_geojson(path: Path, results: Sequence[Result]) -> None:
+    placed = on_globe(common_crs(results))
+    features = to_features(results, WGS84 if placed else None)
+    options = {"RFC7946": "YES", "COORDINATE_PRECISION": "9"} if placed else {}
+    write_layer(path, features, layer=DETECTIONS, driver="GeoJSON", layer_options=options)
+
+
+def _write_table(path: Path, results: Sequence[Result]) -> None:
+    features = to_features(results, common_crs(results))
+    columns = dict(features.columns)
+    if on_globe(features.crs):
+        columns["longitude"], columns["latitude"] = features.centers_in(WGS84).round(9).T
+    corners = (f"{axis}{corner}" for corner in "1234" for axis in "xy")
+    columns |= dict(zip(corners, features.polygons.reshape(-1, 8).T, strict=True))
+    write_csv(path, list(columns), zip(*(c.tolist() for c in columns.values()), strict=True))

@@ -1,0 +1,76 @@
+"""A picture of detections on their images."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, get_font
+from matplotlib.patches import Patch
+
+from d2ext.atomic import atomic_output
+from d2ext.inference.results import Result
+from d2ext.raster.stream import read_reduced
+from d2ext.records import UNKNOWN, Detections
+
+_PANELS = 6
+_COLUMNS = 3
+_WIDTH = 2400  # pixels, at most
+_DPI = 100
+_MIN_SIDE = 5  # pixels of the picture, below which a box is drawn as a ring
+_COLORS = ("yellow", "cyan", "magenta", "red", "lime", "orange", *colormaps["tab20"](range(20)))
+
+
+def draw_overview(path: Path, results: Sequence[Result]) -> None:
+    """Write a JPEG or PNG of the images with the most detections, with a legend of the counts."""
+    shown = sorted(results, key=lambda result: -len(result.found))[:_PANELS]
+    columns = min(len(shown), _COLUMNS)
+    rows = math.ceil(len(shown) / columns)
+    longest = max(max(result.info.width, result.info.height) for result in shown)
+    side = min(max(longest, 640), _WIDTH // columns)
+    shapes = np.array([(result.info.width, result.info.height) for result in shown])
+    width, height = (shapes / shapes.max(axis=1, keepdims=True)).max(axis=0).clip(0.5) * side / _DPI
+    figure = Figure((columns * width, rows * (height + 0.3) + 0.5), _DPI, layout="constrained")
+    everything = Detections.concatenate([result.found for result in results])
+    names, counts = np.unique(everything.names, return_counts=True)
+    colors = {
+        name: "white" if name == UNKNOWN else _COLORS[index % len(_COLORS)]
+        for index, name in enumerate(names)
+    }
+    for index, result in enumerate(shown, 1):
+        _draw_panel(figure.add_subplot(rows, columns, index), result, side, colors)
+    if colors:
+        figure.legend(
+            [Patch(facecolor=color, edgecolor="black") for color in colors.values()],
+            [_printable(f"{name}: {count:,}") for name, count in zip(names, counts, strict=True)],
+            loc="outside lower center",
+            ncols=2 * columns + 1,
+            frameon=False,
+        )
+    with atomic_output(path) as draft:
+        figure.savefig(draft, pil_kwargs={"quality": 90})
+
+
+def _draw_panel(axes: Axes, result: Result, side: int, colors: dict[str, object]) -> None:
+    width, height = result.info.width, result.info.height
+    scale = side / max(width, height)
+    axes.imshow(read_reduced(result.image, min(scale, 1)), extent=(0, width, height, 0))
+    axes.set_autoscale_on(False)
+    axes.set_axis_off()
+    axes.set_title(_printable(f"{result.source}: {len(result.found):,}"), fontsize=10)
+    for name, color in colors.items():
+        polygons = result.found.polygons[result.found.names == name]
+        tiny = np.ptp(polygons, axis=1).max(axis=1) * scale < _MIN_SIDE
+        style = {"facecolors": "none", "edgecolors": [color], "linewidths": 1}
+        axes.add_collection(PolyCollection(list(polygons[~tiny]), **style))
+        axes.scatter(*polygons[tiny].mean(axis=1).T, s=_MIN_SIDE**2, **style)
+
+
+def _printable(text: str) -> str:
+    """Escape what the font lacks, and the dollar signs that would start a formula."""
+    glyphs = get_font(findfont("sans")).get_charmap()
+    return "".join(c if ord(c) in glyphs else ascii(c)[1:-1] for c in text).replace("$", r"\$")

@@ -1,0 +1,177 @@
+"""Predicting on many images: resumable, spread over processes, and unharmed by a bad file.
+
+Processes talk only through the work folder. Each has a fixed share of the images, and leaves a
+file for each that is done. The first process collects them.
+"""
+
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from d2ext.atomic import atomic_output
+from d2ext.errors import InputError
+from d2ext.formats.text import counted
+from d2ext.inference.journal import Journal, load_detections, save_detections
+from d2ext.inference.predictor import Predictor
+from d2ext.inference.results import Result
+from d2ext.raster.info import describe
+from d2ext.records import Scene
+
+logger = logging.getLogger(__name__)
+
+_MAX_SCALE = 16
+_POLL_SECONDS = 0.2
+_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} to go"
+
+
+@dataclass(frozen=True)
+class Process:
+    """One of `count` processes that run the same command."""
+
+    rank: int = 0
+    count: int = 1
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """Read what torchrun sets."""
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+
+@dataclass(frozen=True)
+class _Job:
+    """An image, and its files in the work folder."""
+
+    name: str
+    image: Path
+    stem: Path
+    pixels: int
+
+    @property
+    def journal(self) -> Path:
+        return self.stem.with_suffix(".tiles")
+
+    @property
+    def done(self) -> Path:
+        return self.stem.with_suffix(".done")
+
+    @property
+    def handed_over(self) -> Path:
+        """Marks an image that failed. The first process tries it again, and reports it."""
+        return self.stem.with_suffix(".failed")
+
+    def is_settled(self) -> bool:
+        return self.done.exists() or self.handed_over.exists()
+
+
+def work_folder(output: Path) -> Path:
+    """Return where the run that writes `output` keeps its progress."""
+    output = output.absolute()
+    return output.with_name(f".{output.name}.work")
+
+
+def survey(
+    predictor: Predictor,
+    scenes: Sequence[Scene],
+    work: Path,
+    *,
+    min_score: float,
+    settings: str = "",
+    process: Process | None = None,
+) -> tuple[list[Result], list[InputError]]:
+    """Return the results in the order of `scenes`, and why the other images failed.
+
+    Only the first process returns any. The caller removes `work` once they are saved.
+
+    Args:
+        settings: All that changes the detections, besides the model's card, `min_score` and the
+            image. Work that was recorded under other settings is not used.
+    """
+    process = process or Process()
+    work.mkdir(parents=True, exist_ok=True)
+    jobs = list(_jobs(scenes, work, f"{predictor.card.to_json()}{min_score}{settings}"))
+    own = _share(jobs, process)
+    if resumed := [job for job in own if job.done.exists() or job.journal.exists()]:
+        logger.info(
+            f"Resuming: an earlier run did all or part of {counted(len(resumed), 'image')}."
+        )
+    own = [job for job in own if not job.is_settled()]
+    total = sum(job.pixels for job in own)
+    with tqdm(total=total, desc="Predicting", bar_format=_BAR, leave=False, disable=None) as bar:
+        for job in own:
+            try:
+                _predict(predictor, job, min_score, bar)
+            except InputError:
+                job.handed_over.touch()
+    return _collect(predictor, jobs, min_score) if process.rank == 0 else ([], [])
+
+
+def _jobs(scenes: Sequence[Scene], work: Path, settings: str) -> Iterator[_Job]:
+    for scene in scenes:
+        assert scene.image is not None
+        version, pixels = "", 1
+        with suppress(OSError, InputError):  # reported when its turn comes
+            status = scene.image.stat()
+            version = f"{status.st_size} {status.st_mtime_ns}"
+            info = describe(scene.image)
+            pixels = info.width * info.height
+        key = hashlib.sha256(ascii((settings, scene.name, version)).encode()).hexdigest()[:32]
+        yield _Job(scene.name, scene.image, work / key, pixels)
+
+
+def _share(jobs: Sequence[_Job], process: Process) -> list[_Job]:
+    """Deal out the images, largest first, each to the process that has the least to do."""
+    loads, own = [0] * process.count, []
+    for job in sorted(jobs, key=lambda job: -job.pixels):
+        rank = loads.index(min(loads))
+        loads[rank] += job.pixels
+        if rank == process.rank:
+            own.append(job)
+    return own
+
+
+def _predict(predictor: Predictor, job: _Job, min_score: float, bar: "tqdm[Any]") -> None:
+    before = bar.n
+
+    def advance(share: float) -> None:
+        bar.update(before + int(share * job.pixels) - bar.n)
+
+    resolution = describe(job.image).resolution
+    if (scale := predictor.card.tiling.scale_for(resolution)) > _MAX_SCALE:
+        raise InputError(
+            f"{job.image}: would have to be enlarged {scale:,.0f} times to match the model. "
+            "Check its CRS, or use finer images."
+        )
+    found = predictor.predict(
+        job.image, min_score=min_score, journal=Journal(job.journal), progress=advance
+    )
+    with atomic_output(job.done) as draft, draft.open("wb") as file:
+        save_detections(file, found)
+    advance(1)
+
+
+def _collect(
+    predictor: Predictor, jobs: Sequence[_Job], min_score: float
+) -> tuple[list[Result], list[InputError]]:
+    if waiting := sum(not job.is_settled() for job in jobs):
+        logger.info(f"Waiting for {counted(waiting, 'image')} of the other processes.")
+    results, failures = [], []
+    for job in jobs:
+        while not job.is_settled():
+            time.sleep(_POLL_SECONDS)
+        try:
+            if not job.done.exists():
+                _predict(predictor, job, min_score, tqdm(disable=True))
+            with job.done.open("rb") as file:
+                found = load_detections(file)
+            results.append(Result(job.name, job.image, describe(job.image), found))
+        except InputError as error:
+            failures.append(error)
+    return results, failures

@@ -1,0 +1,97 @@
+"""Test-time augmentation: the average of what a network sees in a tile's flips and turns."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d2ext.geometry.boxes import Floats, boxes_to_polygons, polygons_to_envelopes
+from d2ext.geometry.iou import nearby_pairs, paired_iou
+from d2ext.geometry.nms import polygon_nms
+from d2ext.inference.card import ModelCard
+from d2ext.inference.predictor import LOWEST_SCORE, Network, RawCandidates
+
+_AGREEMENT = 0.5  # IoU from which two views are taken to see the same object
+
+
+@dataclass(frozen=True)
+class _View:
+    """Mirrors, then a transposition. The eight choices are all flips and quarter turns."""
+
+    mirror_x: bool
+    mirror_y: bool
+    transpose: bool
+
+    def apply(self, tiles: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        tiles = tiles[:, :: -1 if self.mirror_y else 1, :: -1 if self.mirror_x else 1]
+        return np.ascontiguousarray(tiles.swapaxes(1, 2) if self.transpose else tiles)
+
+    def undo(self, boxes: NDArray[Any], width: int, height: int) -> Floats:
+        """Bring (..., 5) boxes back into a tile of this size. Each step negates the angle."""
+        boxes = boxes.astype(np.float64)
+        if self.transpose:
+            boxes = boxes[..., [1, 0, 3, 2, 4]] * (1, 1, 1, 1, -1)
+        if self.mirror_x:
+            boxes = boxes * (-1, 1, 1, 1, -1) + (width, 0, 0, 0, 0)
+        if self.mirror_y:
+            boxes = boxes * (1, -1, 1, 1, -1) + (0, height, 0, 0, 0)
+        return boxes
+
+
+_VIEWS = tuple(_View(*choices) for choices in product((False, True), repeat=3))
+
+
+class AugmentedNetwork:
+    """Runs a network on eight views, and fuses the boxes that agree.
+
+    A score is the mean over all views, so it keeps the scale that the threshold was chosen on.
+    """
+
+    def __init__(self, network: Network, card: ModelCard) -> None:
+        self.network, self.card = network, card
+
+    def __call__(self, tiles: NDArray[np.uint8]) -> RawCandidates:
+        height, width = tiles.shape[1:3]
+        outputs = []
+        for index, view in enumerate(_VIEWS):
+            boxes, scores, classes = self.network(view.apply(tiles))
+            views = np.full(scores.shape, index)
+            outputs.append((view.undo(boxes, width, height), scores, classes, views))
+        boxes, scores, classes, views = (np.hstack(part) for part in zip(*outputs, strict=True))
+        fused = np.zeros(scores.shape)
+        for tile in range(len(tiles)):
+            rows = np.flatnonzero((scores[tile] >= LOWEST_SCORE) & np.isfinite(boxes[tile]).all(1))
+            own = (column[tile, rows] for column in (boxes, scores, classes, views))
+            leaders, mean_boxes, mean_scores = self._fuse(*own)
+            boxes[tile, rows[leaders]], fused[tile, rows[leaders]] = mean_boxes, mean_scores
+        return boxes, fused, classes
+
+    def _fuse(self, *columns: NDArray[Any]) -> tuple[NDArray[np.intp], Floats, Floats]:
+        """Return the best candidate of each object, and the object's mean box and score."""
+        boxes, scores, classes, views = columns
+        polygons = boxes_to_polygons(boxes)
+        envelopes = polygons_to_envelopes(polygons)
+        leaders = polygon_nms(polygons, scores, self.card.nms_threshold, classes)
+        group, voter = nearby_pairs(envelopes[leaders], envelopes)
+        agree = paired_iou(polygons[leaders[group]], polygons[voter]) >= _AGREEMENT
+        agree &= classes[leaders[group]] == classes[voter]
+        agree |= leaders[group] == voter  # a box without an area has no IoU with itself
+        order = np.flatnonzero(agree)[np.argsort(-scores[voter[agree]], kind="stable")]
+        # Each view has one vote per object: its best.
+        _, first = np.unique(group[order] * len(_VIEWS) + views[voter[order]], return_index=True)
+        group, voter = group[order[first]], voter[order[first]]
+        weighted = _aligned(boxes[voter], boxes[leaders[group], 4]) * scores[voter, None]
+        sums = np.zeros((len(leaders), 5))
+        np.add.at(sums, group, weighted)
+        weights = np.bincount(group, scores[voter], len(leaders))
+        return leaders, sums / weights[:, None], weights / len(_VIEWS)
+
+
+def _aligned(boxes: Floats, angles: Floats) -> Floats:
+    """Rewrite (M, 5) boxes with angles within 45 degrees of `angles`, so that they average."""
+    turns = np.round((boxes[:, 4] - angles) / 90)
+    boxes = np.where(turns[:, None] % 2 == 1, boxes[:, [0, 1, 3, 2, 4]], boxes)
+    boxes[:, 4] -= 90 * turns
+    return boxes

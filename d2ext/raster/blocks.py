@@ -1,0 +1,47 @@
+"""Which blocks of a TIFF exist. A sparse file leaves out those that hold only nodata."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import rasterio
+from numpy.typing import NDArray
+from rasterio.enums import Interleaving
+from rasterio.windows import Window as TiffWindow
+
+
+class Blocks:
+    """The tiles or strips of some bands of an open TIFF. Asking about them decodes nothing."""
+
+    def __init__(self, file: rasterio.DatasetReader, bands: Sequence[int]) -> None:
+        self._file = file
+        self._bands = bands if file.interleaving == Interleaving.band else bands[:1]
+        self.height, self.width = file.block_shapes[0]
+
+    def any_in(self, window: TiffWindow) -> bool:
+        top, left = max(window.row_off, 0), max(window.col_off, 0)
+        bottom, right = window.row_off + window.height, window.col_off + window.width
+        rows = slice(int(top // self.height), max(int(-(-bottom // self.height)), 0))
+        columns = slice(int(left // self.width), max(int(-(-right // self.width)), 0))
+        return bool(self._stored[rows, columns].any())
+
+    def spread(self, first: int) -> Iterator[list[TiffWindow]]:
+        """Yield all stored blocks in growing rounds, each spread over the file and in its order."""
+        cells = np.argwhere(self._stored)
+        order = np.random.default_rng(0).permutation(len(cells))
+        start, end = 0, first
+        while start < len(order):
+            yield [self._file.block_window(1, *cell) for cell in cells[np.sort(order[start:end])]]
+            start, end = end, end * 4
+
+    @cached_property
+    def _stored(self) -> NDArray[np.bool_]:
+        file = self._file
+        stored = np.zeros((-(-file.height // self.height), -(-file.width // self.width)), bool)
+        for row, column in np.ndindex(stored.shape):
+            tag = f"BLOCK_OFFSET_{column}_{row}"
+            stored[row, column] = any(file.get_tag_item(tag, "TIFF", b) for b in self._bands)
+        # GDAL shows a file of one huge strip as single rows, and knows no offsets for those.
+        if self.height == 1 and stored[0, 0] and not stored[file.count :].any():
+            stored[:] = True
+        return stored

@@ -1,0 +1,49 @@
+"""From pixels to the map, in float64: float32 steps by a quarter meter at UTM northings."""
+
+import math
+
+import numpy as np
+import rasterio.warp
+from rasterio.crs import CRS
+from rasterio.transform import Affine
+
+from d2ext.geometry.boxes import Floats, polygons_to_boxes
+from d2ext.raster.info import ImageInfo
+
+WGS84 = CRS.from_epsg(4326)
+
+
+def on_globe(crs: CRS | None) -> bool:
+    """Tell whether coordinates can be brought into another CRS. A site grid's cannot."""
+    return crs is not None and (crs.is_projected or crs.is_geographic)
+
+
+def to_map(points: Floats, image: ImageInfo, crs: CRS | None = None) -> Floats:
+    """Map (..., 2) pixels to `crs`, or else the image's own. Without a place they stay pixels."""
+    x, y = (image.transform or Affine.identity()) * (points[..., 0], points[..., 1])
+    return reproject(np.stack([x, y], axis=-1), image.crs, crs)
+
+
+def reproject(points: Floats, source: CRS | None, target: CRS | None) -> Floats:
+    """Bring (..., 2) points into another CRS. They stay as they are unless both are known."""
+    if not (points.size and on_globe(source) and on_globe(target)) or source == target:
+        return points
+    moved = rasterio.warp.transform(source, target, *points.reshape(-1, 2).T)
+    return np.column_stack(moved).reshape(points.shape)
+
+
+def ground_measures(polygons: Floats, image: ImageInfo) -> Floats:
+    """Return the (M, 3) length, width and angle of (M, 4, 2) rectangles in an image's pixels.
+
+    Sides are in meters, or NaN if the image has no CRS. The angle is that of the long side, in
+    degrees from -90 to 90, counter-clockwise from the map's x axis.
+    """
+    to_ground = np.eye(2)  # with y pointing south, as it points down on screen
+    if (transform := image.transform) is not None:
+        to_ground = np.array([[transform.a, transform.b], [-transform.d, -transform.e]])
+        if image.crs is not None and image.crs.is_geographic:
+            _, latitude = transform * (image.width / 2, image.height / 2)
+            to_ground[0] *= math.cos(latitude * image.crs.units_factor[1])
+        to_ground /= math.sqrt(abs(np.linalg.det(to_ground)))
+    meters = image.resolution or math.nan
+    return polygons_to_boxes(polygons @ to_ground.T)[:, 2:] * (meters, meters, 1)

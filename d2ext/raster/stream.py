@@ -1,0 +1,83 @@
+"""Reading a whole raster once, piece by piece, in memory that does not grow with its size."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import rasterio
+
+from d2ext.raster.reader import Pixels, Raster, open_raster
+from d2ext.raster.windows import Window
+
+Item = TypeVar("Item")
+
+_GDAL_CACHE_BYTES = 128 * 2**20
+_BAND_PIXELS = 80_000_000  # a row of 1,024 px tiles of a mosaic 78,000 px wide
+_PIECE_PIXELS = 4_000_000  # of the file, decoded at a time
+
+
+def small_cache() -> AbstractContextManager[Any]:
+    """Limit GDAL's cache of decoded blocks, which would grow to 5% of the machine's memory."""
+    return rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES)
+
+
+def read_windows(raster: Raster, windows: Iterable[Window]) -> Iterator[Pixels | None]:
+    """Yield the pixels of windows that come row by row, or None where the file stores none.
+
+    A striped file can only be decoded in whole rows. They are decoded once for a row of windows.
+    """
+    band, held = np.zeros((0, 0, 3), np.uint8), Window(0, 0, 0, 0)
+    for window in windows:
+        x, y, width, height = window
+        if not raster.stores(window):
+            yield None
+        elif not raster.striped:
+            yield raster.read(window)
+        else:
+            if (y, height) != (held.y, held.height) or not 0 <= x - held.x <= held.width - width:
+                reach = max(min(raster.width - x, _BAND_PIXELS // height), width)
+                held = window._replace(width=reach)
+                del band  # or two would be in memory at once
+                band = _read_in_pieces(raster, held)
+            yield band[:, x - held.x : x - held.x + width].copy()
+
+
+def read_reduced(path: Path, scale: float) -> Pixels:
+    """Return a whole image of any size, scaled down."""
+    with small_cache(), open_raster(path, scale) as raster:
+        return _read_in_pieces(raster, Window(0, 0, raster.width, raster.height))
+
+
+@contextmanager
+def read_ahead(items: Iterator[Item], depth: int) -> Iterator[Iterator[Item]]:
+    """Compute the next `depth` items in a thread, which has stopped when the block is left."""
+    thread = ThreadPoolExecutor(1)
+
+    def results() -> Iterator[Item]:
+        pending = deque(thread.submit(next, items, None) for _ in range(depth))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(thread.submit(next, items, None))
+            yield item
+
+    try:
+        yield results()
+    finally:
+        thread.shutdown(cancel_futures=True)
+
+
+def _read_in_pieces(raster: Raster, window: Window) -> Pixels:
+    pixels = np.zeros((window.height, window.width, 3), np.uint8)
+    budget = _PIECE_PIXELS * min(raster.scale, 1) ** 2
+    width = window.width if raster.striped else max(int(budget**0.5), 1)
+    height = max(int(budget / width), 1)
+    for top in range(0, window.height, height):
+        for left in range(0, window.width, width):
+            part = pixels[top : top + height, left : left + width]
+            piece = Window(window.x + left, window.y + top, *part.shape[1::-1])
+            if raster.stores(piece):
+                part[:] = raster.read(piece)
+    return pixels
