@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -24,3 +25,19 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def coast(tmp_path_factory):
+    """Ten small generated scenes of boats, with rotated boxes."""
+    from d2ext.demo.scenes import paint_coast, write_scenes
+
+    return write_scenes(tmp_path_factory.mktemp("coast"), paint_coast, count=10, size=128, seed=1)
+
+
+@pytest.fixture(autouse=True)
+def _log_reaches_caplog():
+    """The command line takes d2ext's logger for itself, which must not outlast a test."""
+    yield
+    logger = logging.getLogger("d2ext")
+    logger.handlers, logger.propagate = [], True

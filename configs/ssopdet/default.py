@@ -55,7 +55,7 @@ mining = dict(
 )
 filters = dict(
     use="tiers",
-    tiers=L(ConfidenceTiers)(low=0.3, high=0.5),
+    tiers=L(ConfidenceTiers)(low=0.1, high=0.5),
     literal=L(LiteralTiers)(threshold=0.7),
 )
 alignment = dict(use="off", off=None, on=L(Alignment)(channels="${layer.channels}", weight=0.1))
@@ -65,7 +65,7 @@ method = L(SSOPDetMethod)(
         weights=L(Weights)(
             classes=2.0, l1=5.0, giou=2.0, objectness=0.1, proposals=3.0, denoising=1.0
         ),
-        matcher=L(HungarianMatcher)(classes=2.0, l1=5.0, giou=2.0),
+        matcher=L(HungarianMatcher)(classes=2.0, l1=5.0, giou=2.0, duplicate_iou=0.5),
         iou_aware=True,
         unknown_target=0.5,
         positives=6,

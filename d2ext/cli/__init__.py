@@ -22,6 +22,9 @@ COMMANDS = (
     "check",
     "convert",
     "tile",
+    "suggest",
+    "export",
+    "regions",
 )
 _TRAINING_PACKAGES = ("detectron2", "fvcore", "omegaconf", "safetensors", "timm", "torch")
 
@@ -76,7 +79,13 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    return parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    # argparse takes only the first run of key=value items, if options stand between them.
+    if rest and not ("overrides" in args and all(item[:1] != "-" for item in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.overrides += rest
+    return args
 
 
 def _fail(message: str) -> int:

@@ -13,7 +13,9 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", type=Path, metavar="DATA", help="a folder or file of labels")
+    parser.add_argument(
+        "data", metavar="DATA", help="a folder or file of labels, or a catalog name"
+    )
     parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
     parser.add_argument(
         "--to",
@@ -22,22 +24,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the format to write",
     )
     parser.add_argument("--labels-only", action="store_true", help="do not copy the images")
+    parser.add_argument(
+        "--model", type=Path, help="turn horizontal boxes and points into rotated boxes with it"
+    )
     add_data_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    from d2ext.data.sources import load_source
     from d2ext.errors import InputError
-    from d2ext.formats import load_dataset, write_dataset
+    from d2ext.formats import write_dataset
     from d2ext.formats.text import counted
     from d2ext.formats.write import refuse_existing
 
     refuse_existing(args.out)
-    dataset = load_dataset(args.data, **data_options(args))
+    dataset = load_source(args.data, **data_options(args))
     for note in dataset.notes:
         logger.warning(note)
     labeled = [scene.objects for scene in dataset.scenes if scene.objects is not None]
     if not labeled:
         raise InputError(f"{args.data}: has no labels to convert. `d2ext check` shows what it has.")
+    if args.model:
+        from d2ext.inference.loading import load_model
+        from d2ext.inference.upgrade import upgrade_dataset
+
+        dataset = upgrade_dataset(dataset, load_model(args.model))
     for note in write_dataset(dataset, args.out, args.to, copy_images=not args.labels_only):
         logger.warning(note)
     objects, images = counted(sum(map(len, labeled)), "object"), counted(len(labeled), "image")

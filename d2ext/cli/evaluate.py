@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from d2ext.cli.data_options import add_data_options, data_options
+from d2ext.errors import InputError
 
 if TYPE_CHECKING:
     from d2ext.evaluation.scores import Scores
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL")
     add_scoring_options(parser)
+    parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a page")
     parser.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
 
 
@@ -31,10 +33,21 @@ def run(args: argparse.Namespace) -> None:
     from d2ext.evaluation.model import evaluate_model
     from d2ext.inference.loading import load_model
 
+    if args.report and args.report.suffix.lower() not in (".html", ".htm"):
+        raise InputError(
+            f"--report {args.report}: the report is a web page. End its name in .html."
+        )
     dataset = load_checked(args.data, **data_options(args))
     predictor = load_model(args.model, device=args.device)
     scorer = DotaScorer(count_difficult=True) if args.count_difficult else None
-    show(evaluate_model(predictor, dataset, scorer), as_json=args.json)
+    scores = evaluate_model(predictor, dataset, scorer)
+    show(scores, as_json=args.json)
+    if args.report:
+        from d2ext.evaluation.page import write_page
+        from d2ext.evaluation.report import evaluation_sections
+
+        sections = evaluation_sections(scores, predictor.card.score_threshold)
+        write_page(args.report, f"{args.model} on {args.data}", sections)
 
 
 def show(scores: "Scores", *, as_json: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from d2ext.cli.data_options import add_data_options, data_options
+from d2ext.memory import keep_freed_memory
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -97,6 +98,7 @@ def _run_process(args: argparse.Namespace, started: float) -> None:
     from d2ext.engine.train import train
     from d2ext.inference.card import read_card
 
+    keep_freed_memory()
     show_messages()
     if not comm.is_main_process():
         logging.getLogger("d2ext").setLevel(logging.ERROR)
@@ -115,5 +117,5 @@ def _run_process(args: argparse.Namespace, started: float) -> None:
         )
         print(
             f"Wrote {folder}: the {origin['network']} after {origin['step']} steps, {quality}, "
-            f"score threshold {card.score_threshold:.2f}."
+            f"score threshold {card.score_threshold:.2f}. See {folder.parent / 'report.html'}."
         )

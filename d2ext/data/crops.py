@@ -183,7 +183,7 @@ class CropSampler:
         self._centers = np.concatenate([canvas.centers for canvas in canvases])
         names = np.concatenate([canvas.objects.names for canvas in canvases])
         _, classes, counts = np.unique(names, return_inverse=True, return_counts=True)
-        self._by_class = (counts[classes] ** -0.5).cumsum()
+        self._by_class = np.cumsum(counts[classes] ** -0.5, dtype=np.float64)
         self._near_objects = near_objects if len(names) else 0.0
 
     def draw(self, rng: np.random.Generator, matrix: Floats) -> tuple[Canvas, Floats]:

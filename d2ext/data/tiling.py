@@ -24,7 +24,7 @@ from d2ext.atomic import atomic_output
 from d2ext.errors import InputError
 from d2ext.formats.manifest import MANIFEST, write_manifest
 from d2ext.formats.text import counted, some
-from d2ext.formats.write import _safe_stems, refuse_existing, write_dataset
+from d2ext.formats.write import safe_stems, refuse_existing, write_dataset
 from d2ext.geometry.boxes import Floats, envelopes_to_polygons, polygons_to_envelopes, signed_areas
 from d2ext.geometry.iou import Indices, intersection_areas, nearby_pairs
 from d2ext.raster.info import ImageInfo, describe
@@ -169,7 +169,7 @@ def entropy(pixels: Pixels) -> float:
 def plan_tiles(scenes: Sequence[Scene], rules: TileRules) -> list[Tile]:
     """Return the tiles of the scenes, row by row, each with its labels."""
     tiles = []
-    for scene, stem in zip(scenes, _safe_stems(scenes), strict=True):
+    for scene, stem in zip(scenes, safe_stems(scenes), strict=True):
         if scene.image is None:
             raise InputError(
                 f"{scene.label_file or scene.name}: has no image to cut. "

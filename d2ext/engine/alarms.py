@@ -38,9 +38,9 @@ class Alarms(HookBase):
         if self._streaks["none"] >= self._patience:
             self._raise(
                 "none",
-                f"the teacher gave no pseudo-label for {self._patience} steps. Either the unlabeled "
-                "images hold no objects, or it is still too unsure: raise phases.burn_in, train "
-                "longer, or lower the filter's threshold.",
+                f"the teacher gave no pseudo-label for {self._patience} steps. Either the "
+                "unlabeled images hold no objects, or it is still too unsure: raise "
+                "phases.burn_in, train longer, or lower the filter's threshold.",
             )
         if self._streaks["flood"] >= self._patience:
             self._raise(

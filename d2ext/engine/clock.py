@@ -47,7 +47,8 @@ class Clock(HookBase):
         return {key: getattr(self, key) for key in ("step", "elapsed", "progress", "reserve")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        for key in self.state_dict():
+            setattr(self, key, state[key])
         # Recomputed, so that a finished run can be extended by resuming with a larger budget.
         if self._budget is None:
             self.progress = min(self.step / self._max_iter, 1.0)

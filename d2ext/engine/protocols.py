@@ -46,7 +46,8 @@ class Teacher(nn.Module, Generic[Network]):
 
 class SemiMethod(Protocol[Pseudo]):
     """A way to learn from labeled and unlabeled images. It is also a module, and may hold
-    parameters that only training needs. The trainer never looks inside `Pseudo`.
+    parameters that only training needs. The trainer never looks inside `Pseudo`. If that has
+    `as_boxes(image_size) -> Candidates | None`, the report draws it.
     """
 
     def pseudo_label(self, teacher: Teacher[Any], weak_views: Tensor) -> Pseudo: ...

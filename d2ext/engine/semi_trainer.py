@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.engine import HookBase
+from torch import Tensor
 
 from d2ext.data.views import Batch
 from d2ext.engine.clock import Clock
@@ -75,6 +76,7 @@ class SemiTrainer(HookBase):
         self._update, self._batches_from, self._clock, self._seed = update, batches, clock, seed
         self._teacher_steps: int | None = None
         self.past_burn_in = False
+        self.last_pseudo_labels: tuple[Tensor, Any] | None = None  # with their weak views
 
     @property
     def teacher_started(self) -> bool:
@@ -108,6 +110,7 @@ class SemiTrainer(HookBase):
             views = batch.unlabeled.to(detector.device)
             with torch.no_grad(), fast_precision(detector.device, self.student.amp):
                 pseudo = self.student.method.pseudo_label(self.teacher, views.weak)
+            self.last_pseudo_labels = views.weak, pseudo
             ramp = self.phases.ramp(max(progress - self.phases.burn_in, 0))
             weight = self.phases.unsupervised_weight * ramp
             self._input = StepInput(self._input.labeled, views.strong, pseudo, weight)

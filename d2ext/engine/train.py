@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from d2ext.engine.clock import Clock
 from d2ext.engine.loop import run_steps
 from d2ext.engine.monitor import Monitor
 from d2ext.engine.processes import distributed
+from d2ext.engine.report import write_report
 from d2ext.engine.semi_trainer import SemiTrainer
 from d2ext.engine.setup import build_student, check_settings, fit_to_data
 from d2ext.engine.solver import Solver
@@ -68,6 +70,7 @@ def train(
         recipe=build(config.dataloader),
         seed=seed,
     )
+    parts = registered_parts()
     card = ModelCard(
         classes=data.classes,
         known=data.known,
@@ -75,7 +78,7 @@ def train(
         rotated=detector.rotated,
         open_set=detector.open_set,
         nms_threshold=detector.nms_threshold,
-        architecture=describe_architecture(config.model, registered_parts()),
+        architecture=describe_architecture(config.model, parts),
         training={"d2ext": __version__, "seed": settings.seed, "split": data.split},
     )
 
@@ -108,6 +111,7 @@ def train(
         semi=semi,
         evaluator=build(config.evaluator, scenes=data.validation, classes=data.classes),
         card=card,
+        parts=parts,
         folder=folder / run_folder.MODEL,
         clock=clock,
         count=settings.validations,
@@ -125,7 +129,11 @@ def train(
     checkpointer = Checkpointer(
         folder=folder,
         parts={"student": student, "teacher": teacher, "optimizer": optimizer, **hooks},
-        identity={"classes": list(data.classes), "data": data.fingerprint},
+        identity={
+            "classes": list(data.classes),
+            "data": data.fingerprint,
+            "framing": asdict(tiling),
+        },
         clock=clock,
         **settings.checkpointer,
     )
@@ -146,4 +154,8 @@ def train(
     if clock.stopping:
         logger.info(f"Stopped and saved after {clock.step} steps. Continue with --resume.")
         raise KeyboardInterrupt
+    if clock.step > trainer.start_iter or not (folder / "report.html").exists():
+        scores = validation.final_scores()
+        if comm.is_main_process():
+            write_report(folder, semi=semi, scores=scores, alarms=alarms.raised)
     return folder / run_folder.MODEL

@@ -17,7 +17,7 @@ from d2ext.evaluation.evaluator import SceneEvaluator
 from d2ext.evaluation.scores import Scores
 from d2ext.inference.card import ModelCard
 from d2ext.inference.predictor import LOWEST_SCORE, Predictor
-from d2ext.inference.store import save_model
+from d2ext.inference.store import load_detector, save_model
 from d2ext.inference.torch_network import TorchNetwork
 from d2ext.modeling.detector import Detector
 
@@ -29,11 +29,12 @@ class Validation(HookBase):
 
     Args:
         few_scenes: Whether the scenes are only a few held-out ones. Their AP is mostly noise, so
-            later weights, and the teacher's, then win unless they are worse by more than its
-            standard error.
+            later weights, and the teacher's, then win unless they are worse by more than two
+            standard errors.
 
     Attributes:
         history: Per validation, the step, whether burn-in was over, and each network's AP50.
+        kept: The scores of the stored model, unless it was stored before a resume.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Validation(HookBase):
         semi: SemiTrainer,
         evaluator: SceneEvaluator,
         card: ModelCard,
+        parts: dict[str, Any],
         folder: Path,
         clock: Clock,
         count: int,
@@ -49,7 +51,8 @@ class Validation(HookBase):
     ) -> None:
         self._semi, self._evaluator, self._card, self._folder = semi, evaluator, card, folder
         self._clock, self._count, self._few_scenes = clock, max(count, 1), few_scenes
-        self._best = -1.0
+        self._parts, self._best = parts, -1.0
+        self.kept: Scores | None = None
         self.history: list[dict[str, Any]] = []
 
     def before_step(self) -> None:
@@ -85,6 +88,7 @@ class Validation(HookBase):
             self._best = max(self._best, scores.ap50)
         if winner:
             self._save(*winner)
+            self.kept = winner[2]
         step = self._clock.step
         self.history.append(
             {"step": step, "past_burn_in": self._semi.past_burn_in, "AP50": results}
@@ -93,9 +97,20 @@ class Validation(HookBase):
         kept = f"; kept the {winner[0]}" if winner else ""
         logger.info(f"Step {step}: validation AP50 {figures}{kept}.")
 
+    def final_scores(self) -> Scores | None:
+        """Return the stored model's scores. All processes must call this together."""
+        if self.kept is None and self._evaluator.scenes:
+            student = self._semi.student
+            comm.synchronize()
+            detector = load_detector(self._folder, self._parts)[0].to(student.detector.device)
+            self.kept = predict_and_score(detector, self._card, self._evaluator, student.amp)
+        return self.kept
+
     def _tolerance(self, scores: Scores) -> float:
         best = max(self._best, 0)
-        return math.sqrt(best * (100 - best) / max(scores.overall.objects, 1)) * self._few_scenes
+        return (
+            2 * math.sqrt(best * (100 - best) / max(scores.overall.objects, 1)) * self._few_scenes
+        )
 
     def _save(self, name: str, detector: Detector, scores: Scores | None) -> None:
         if not comm.is_main_process():

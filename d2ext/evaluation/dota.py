@@ -22,8 +22,8 @@ class DotaScorer:
         count_difficult: Whether difficult objects are ordinary ones, as in the PWOOD paper's
             validation. DOTA's server ignores them.
         envelopes: Whether to compare upright envelopes, not polygons. By default they are
-            compared if no label is a rotated box, since a thin diagonal object fills little of
-            its horizontal box.
+            compared if the labels are horizontal boxes, since a thin diagonal object fills little
+            of its horizontal box.
     """
 
     count_difficult: bool = False
@@ -33,7 +33,9 @@ class DotaScorer:
         self, scenes: Sequence[Scene], results: Mapping[str, Detections], classes: Sequence[str]
     ) -> Scores:
         kinds = {kind for scene in scenes if scene.objects for kind in set(scene.objects.kinds)}
-        envelopes = Kind.RBOX not in kinds if self.envelopes is None else self.envelopes
+        envelopes = (
+            max(kinds, default=None) == Kind.HBOX if self.envelopes is None else self.envelopes
+        )
         overlaps = Overlaps.measure(scenes, results, envelopes=envelopes)
         loose, strict = (
             overlaps.match(t, count_difficult=self.count_difficult) for t in (0.5, 0.75)
@@ -56,8 +58,9 @@ class DotaScorer:
             }
         keys = ("AP50", "AP50_11point", "AP75", "AP75_11point", "angle_error")
         summary = {key: mean_of(row[key] for row in rows.values()) for key in keys}
+        measure = "IoU of upright envelopes" if envelopes else "exact polygon IoU"
         protocol = (
-            f"{len(scenes)} images; {'IoU of upright envelopes' if envelopes else 'exact polygon IoU'}"
+            f"{len(scenes)} images; {measure}"
             f"{'; a point is found by a box that contains it' * (Kind.POINT in kinds)}; "
             f"difficult objects {'counted' if self.count_difficult else 'ignored'}; no cap on "
             "detections; AP in percent, as the area under the curve unless marked 11point; mAP is "

@@ -18,6 +18,7 @@ Mask = NDArray[np.bool_]
 class Overlaps:
     """All detections, best first, all labels, and the P pairs of them that touch in one image."""
 
+    scenes: Sequence[Scene]
     found: Detections
     found_scenes: Indices
     truth: Objects
@@ -56,7 +57,7 @@ class Overlaps:
         iou = paired_iou(found.polygons[rows], truth.polygons[columns])
         point = truth.kinds[columns] == Kind.POINT
         iou[point] = _closeness(found.polygons[rows[point]], truth.polygons[columns[point], 0])
-        return cls(found, found_scenes, truth, truth_scenes, rows, columns, iou)
+        return cls(scenes, found, found_scenes, truth, truth_scenes, rows, columns, iou)
 
     def best(self, allowed: Mask, threshold: float) -> Indices:
         """Return each detection's best object among the (P,) allowed pairs, or -1 if too poor."""

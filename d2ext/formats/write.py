@@ -43,7 +43,7 @@ def write_dataset(dataset: Dataset, out: Path, to: str, *, copy_images: bool = T
     with atomic_output(out.resolve()) as draft:
         draft.mkdir()
         labeled = []
-        for scene, stem in zip(dataset.scenes, _safe_stems(dataset.scenes), strict=True):
+        for scene, stem in zip(dataset.scenes, safe_stems(dataset.scenes), strict=True):
             image = draft / "images" / (stem + (scene.image.suffix if scene.image else ".jpg"))
             if scene.image and copy_images:
                 _copy_image(scene.image, image)
@@ -62,7 +62,7 @@ def refuse_existing(out: Path) -> None:
         raise InputError(f"{out}: already exists. Give a new or empty folder.")
 
 
-def _safe_stems(scenes: Sequence[Scene]) -> Iterator[str]:
+def safe_stems(scenes: Sequence[Scene]) -> Iterator[str]:
     """Yield distinct file stems. Names come from label files, and must not act as paths."""
     taken = set()
     for scene in scenes:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import timm
 import torch
@@ -82,14 +82,15 @@ class TimmBackbone(Backbone):
         return self
 
 
-def _create(name: str, strides: Sequence[int], pretrained: bool, weights: str | None) -> nn.Module:
+def _create(name: str, strides: Sequence[int], pretrained: bool, weights: str | None) -> Any:
     # A name with a source prefix would make timm read a remote or local configuration.
     if ":" in name or not timm.is_model(name):
         raise ValueError(f"{name} is not a timm model. See timm.list_models().")
     if weights and not Path(weights).is_file():
         raise InputError(f"{weights}: no such file of backbone weights. Check the path.")
     with torch.device("meta"):
-        available = timm.create_model(name, features_only=True).feature_info.reduction()
+        skeleton: Any = timm.create_model(name, features_only=True)
+    available = skeleton.feature_info.reduction()
     if not set(strides) <= set(available):
         raise ValueError(f"{name} has features of strides {available}, not {list(strides)}.")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)

@@ -27,7 +27,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def fast_precision(device: torch.device, enabled: bool = True) -> AbstractContextManager[Any]:
-    """Autocast to bfloat16 where that is faster. Its range is float32's, so losses need no scaling."""
+    """Autocast to bfloat16 where that is faster. With its range, losses need no scaling."""
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled and has_bfloat16(device))
 
 

@@ -116,7 +116,7 @@ class Criterion:
 
         grid = prediction.grid
         positives = assign(assigned, targets.images, grid, len(prediction.logits))
-        envelopes = polygons_to_envelopes(boxes_to_polygons(assigned)).view(-1, 2, 2)
+        envelopes = polygons_to_envelopes(boxes_to_polygons(boxes)).view(-1, 2, 2)
         limits = envelopes.new_tensor(grid.shapes[0][::-1]) * grid.level_strides[0]
         in_view = torch.minimum(envelopes.clamp(min=0), limits).diff(dim=1).prod(dim=2)
         visible = (in_view >= self.min_visible * envelopes.diff(dim=1).prod(dim=2))[:, 0]

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from d2ext.modeling.detector import Candidates
 from d2ext.modeling.losses import quality_focal_loss
 from pwood.cpf import Filter
 from pwood.losses import wrap
@@ -20,6 +21,16 @@ class DensePseudoLabels:
     teacher: DensePrediction
     weights: Tensor  # (G, N) scores of the selected locations, and else 0
     thresholds: Tensor  # (G,)
+
+    def as_boxes(self, image_size: int) -> Candidates:
+        teacher = self.teacher
+        images, locations = (
+            torch.arange(n).to(self.weights.device) for n in teacher.angle_rad.shape
+        )
+        boxes = teacher.boxes_at(images[:, None], locations)
+        return Candidates(
+            boxes, self.weights.view_as(teacher.angle_rad), teacher.logits.argmax(dim=2)
+        )
 
 
 @dataclass(frozen=True)

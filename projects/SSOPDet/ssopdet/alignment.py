@@ -43,7 +43,7 @@ class Alignment(nn.Module):
     def forward(
         self, weak: Tensor, strong: Tensor, frozen_weak: Tensor, frozen_strong: Tensor
     ) -> Tensor:
-        """Take the student's (N, B, Q, C) embeddings, and the frozen model's (B, Q, C) last ones."""
+        """Take the student's (N, B, Q, C) embeddings, and the frozen model's last (B, Q, C)."""
         between_views = correlation_loss(weak, strong).sum()
         mapped = self.mapping(torch.stack([weak[-1], strong[-1]]))
         with_frozen = correlation_loss(mapped, torch.stack([frozen_weak, frozen_strong])).sum()

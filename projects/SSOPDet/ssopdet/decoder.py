@@ -67,7 +67,8 @@ class Decoder(nn.Module):
             head = index if self.refine_boxes else 0
             boxes = refine(references, self.box_heads[head](x).float())
             objectness = self.objectness_heads[head](x)[..., 0]
-            outputs.append((self.class_heads[head](x), objectness, boxes, x))
+            logits = self.class_heads[head](x).float() + queries.evidence
+            outputs.append((logits, objectness, boxes, x))
             if self.refine_boxes:
                 references = boxes.detach()
         return SetPrediction(*(torch.stack(each).float() for each in zip(*outputs, strict=True)))

@@ -19,7 +19,7 @@ class NoisyBoxes:
     groups: int
 
     def visibility(self, ordinary: int) -> Tensor:
-        """Hide the labels from the ordinary queries, which come first, and groups from each other."""
+        """Hide each group from the others, and from the ordinary queries that come first."""
         count = self.boxes.shape[1]
         group = torch.arange(-ordinary, count, device=self.boxes.device) // (count // self.groups)
         return (group < 0)[None] | (group[:, None] == group[None])
@@ -39,7 +39,7 @@ class Denoising:
     noise: float = 0.5
 
     def __call__(self, targets: Targets) -> NoisyBoxes:
-        batch, count = targets.real.shape
+        count = targets.real.shape[1]
         groups = max(self.queries // (2 * count), 1)
         index = torch.arange(2 * count * groups, device=targets.boxes.device)
         objects, far = index % count, (index // count) % 2 == 1

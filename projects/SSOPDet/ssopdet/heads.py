@@ -4,13 +4,13 @@ import math
 
 from torch import nn
 
-_PRIOR = 0.01
+PRIOR_LOGIT = math.log(0.01 / 0.99)
 
 
 def class_head(channels: int, outputs: int) -> nn.Linear:
     """One sigmoid per output, starting at 1%."""
     head = nn.Linear(channels, outputs)
-    nn.init.constant_(head.bias, math.log(_PRIOR / (1 - _PRIOR)))
+    nn.init.constant_(head.bias, PRIOR_LOGIT)
     return head
 
 

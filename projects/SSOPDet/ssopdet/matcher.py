@@ -15,11 +15,19 @@ from ssopdet.targets import Targets
 
 @dataclass(frozen=True)
 class HungarianMatcher:
-    """One query per object, in each decoder layer. The attributes weigh the costs."""
+    """One query per object, in each decoder layer.
+
+    Attributes:
+        classes, l1, giou: Weights of the costs.
+        duplicate_iou: Other queries that overlap an object more than this get it too, and NMS
+            removes them later. Teaching a query that sits on an object to call it background is
+            much of why a DETR converges slowly. 1 is the paper's one-to-one matching.
+    """
 
     classes: float = 2.0
     l1: float = 5.0
     giou: float = 2.0
+    duplicate_iou: float = 1.0
 
     @torch.no_grad()
     def __call__(self, prediction: SetPrediction, targets: Targets) -> Tensor:
@@ -29,7 +37,8 @@ class HungarianMatcher:
         focal = 0.25 * (1 - p) ** 2 * F.softplus(-logits) - 0.75 * p**2 * F.softplus(logits)
         boxes, labels = prediction.boxes[..., None, :], targets.boxes[:, None]
         costs = self.classes * focal + self.l1 * (boxes - labels).abs().sum(dim=-1)
-        costs -= self.giou * iou_and_giou(boxes, labels)[1]
+        iou, giou = iou_and_giou(boxes, labels)
+        costs -= self.giou * giou
         # One transfer for all layers. SciPy refuses NaN, which is the trainer's to deal with.
         on_host = costs.nan_to_num(0, 0, 0).cpu().numpy()
         counts = targets.real.sum(dim=1).tolist()
@@ -37,7 +46,9 @@ class HungarianMatcher:
         for layer, image in np.ndindex(owners.shape[:2]):
             queries, objects = linear_sum_assignment(on_host[layer, image, :, : counts[image]])
             owners[layer, image, queries] = objects
-        return torch.from_numpy(owners).to(costs.device)
+        matched = torch.from_numpy(owners).to(costs.device)
+        overlap, nearest = (iou * targets.real[:, None]).max(dim=-1)
+        return torch.where((matched < 0) & (overlap > self.duplicate_iou), nearest, matched)
 
 
 @torch.no_grad()

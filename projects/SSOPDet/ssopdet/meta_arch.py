@@ -1,7 +1,5 @@
 """The open-set Deformable DETR."""
 
-from dataclasses import replace
-
 import torch
 import torch.nn.functional as F
 from detectron2.modeling import Backbone
@@ -65,14 +63,12 @@ class SSOPDet(Detector):
         Args:
             selection: The tokens to use as two-stage queries, so that passes line up.
         """
-        queries = self.queries(memory, selection)
         if noisy is None:
+            queries = self.queries(memory, selection)
             return Output(self.decoder(queries, memory), queries.proposals)
         assert isinstance(self.queries, TwoStageQueries), "Denoising needs two-stage queries."
-        count = queries.content.shape[1]
-        content = torch.cat([queries.content, self.queries.content_at(memory, noisy.boxes)], dim=1)
-        references = torch.cat([queries.references, noisy.boxes], dim=1)
-        queries = replace(queries, content=content, references=references)
+        queries = self.queries(memory, selection, noisy.boxes)
+        count = queries.content.shape[1] - noisy.boxes.shape[1]
         both = self.decoder(queries, memory, noisy.visibility(count))
         return Output(
             both.queries(slice(count)), queries.proposals, both.queries(slice(count, None))

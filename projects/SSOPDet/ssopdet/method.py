@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from d2ext.data.views import LabeledViews
 from d2ext.engine.protocols import Losses, Teacher
+from d2ext.modeling.detector import Candidates
 from d2ext.modeling.precision import full_precision
 from ssopdet.alignment import Alignment
 from ssopdet.criterion import SetCriterion
@@ -33,6 +35,12 @@ class PseudoLabels:
     targets: Targets | None = None
     tiers: Tensor | None = None  # (B, Q)
     anchor: Anchor | None = None
+
+    def as_boxes(self, image_size: int) -> Candidates | None:
+        if (targets := self.targets) is None:
+            return None
+        boxes = F.pad(targets.boxes * image_size, (0, 1))
+        return Candidates(boxes, targets.scores * targets.real, targets.classes)
 
 
 class SSOPDetMethod(nn.Module):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssopdet.boxes import refine
-from ssopdet.heads import box_head, class_head
+from ssopdet.heads import PRIOR_LOGIT, box_head, class_head
 from ssopdet.structures import Memory, Proposals, Queries, split_levels, token_cells
 
 _QUERIES_PER_OBJECT = 1.5
@@ -46,8 +46,14 @@ class TwoStageQueries(nn.Module):
         self.project = nn.Sequential(nn.Linear(channels, channels), nn.LayerNorm(channels))
         self.class_head, self.box_head = class_head(channels, num_classes), box_head(channels)
 
-    def forward(self, memory: Memory, selection: Tensor | None = None) -> Queries:
-        """Take the (B, Q) tokens in `selection`, or else the best ones."""
+    def forward(
+        self, memory: Memory, selection: Tensor | None = None, extra: Tensor | None = None
+    ) -> Queries:
+        """Take the (B, Q) tokens in `selection`, or else the best ones.
+
+        Args:
+            extra: (B, D, 4) boxes for further queries, which take the finest token under them.
+        """
         tokens = self.project(memory.tokens)
         cells = token_cells(memory.shapes, tokens.device)
         anchors = torch.cat([cells[:, :2], cells[:, 2:] * _ANCHOR_CELLS], dim=1)
@@ -55,19 +61,18 @@ class TwoStageQueries(nn.Module):
         boxes = refine(anchors, self.box_head(tokens).float())
         if selection is None:
             selection = self._best(logits.detach().amax(dim=2).sigmoid(), memory)
-        images = torch.arange(tokens.shape[0], device=tokens.device)[:, None]
         proposals = Proposals(logits, boxes, anchors, selection)
-        return Queries(
-            tokens[images, selection], boxes[images, selection].detach(), None, proposals
-        )
-
-    def content_at(self, memory: Memory, boxes: Tensor) -> Tensor:
-        """Return what queries would hold if they came from the finest tokens under these boxes."""
-        height, width = memory.shapes[0]
-        x = (boxes[..., 0] * width).long().clamp(0, width - 1)
-        y = (boxes[..., 1] * height).long().clamp(0, height - 1)
-        images = torch.arange(len(boxes), device=boxes.device)[:, None]
-        return self.project(memory.tokens[images, y * width + x])
+        images = torch.arange(tokens.shape[0], device=tokens.device)[:, None]
+        references = boxes[images, selection].detach()
+        if extra is not None:
+            height, width = memory.shapes[0]
+            x = (extra[..., 0] * width).long().clamp(0, width - 1)
+            y = (extra[..., 1] * height).long().clamp(0, height - 1)
+            selection = torch.cat([selection, y * width + x], dim=1)
+            references = torch.cat([references, extra], dim=1)
+        # The decoder corrects these scores. It is too slow a learner to find them anew.
+        evidence = F.pad(logits[images, selection].detach() - PRIOR_LOGIT, (0, 1))
+        return Queries(tokens[images, selection], references, None, proposals, evidence)
 
     def _best(self, scores: Tensor, memory: Memory) -> Tensor:
         # Local peaks go first, or one object's neighboring tokens would use up the queries.

@@ -43,6 +43,7 @@ class Queries:
     references: Tensor  # (B, Q, 2) points or (B, Q, 4) boxes
     position: Tensor | None = None  # (B, Q, C); boxes bring their own
     proposals: Proposals | None = None
+    evidence: Tensor | float = 0.0  # (B, Q, K + 1), added to the decoder's class logits
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,32 @@
+# Each target builds the environment in .conda first, if it is missing or out of date.
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+BIN := $(CURDIR)/.conda/bin
+
+.PHONY: demo test lint env
+
+demo: env
+	"$(BIN)/d2ext" demo --output output/demo
+
+test: lint
+	"$(BIN)/pytest"
+
+lint: env
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+env: .conda/.installed
+
+.conda/.created: environment.yml
+	@test -n "$(CONDA)" || { \
+	    echo "d2ext needs micromamba, mamba or conda on PATH, to get Detectron2 from conda-forge."; \
+	    echo "Install one: https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"; \
+	    exit 1; }
+	rm -rf .conda
+	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/.conda" --file environment.yml
+	touch $@
+
+.conda/.installed: .conda/.created pyproject.toml setup.py
+	"$(BIN)/python" -m pip install --quiet --no-build-isolation --root-user-action ignore --editable ".[train,dev]"
+	touch $@

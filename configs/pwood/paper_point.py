@@ -1,0 +1,28 @@
+"""The paper's setting for points: the same detector as for boxes, with the point losses."""
+
+from detectron2.config import LazyCall as L
+
+from d2ext.engine.semi_trainer import LinearRamp
+
+from .paper_hbox import (
+    data,
+    dataloader,
+    evaluator,
+    filters,
+    fitted,
+    framing,
+    lr_multiplier,
+    method,
+    model,
+    optimizer,
+    phases,
+    teacher,
+    teacher_update,
+    train,
+)
+
+data.label_kind = "point"
+method.criterion.weights.angle = 1.0
+method.views.update(rotate=0.68, flip=0.07, shrink=0.25)
+method.distillation.learn_angle = True
+phases.ramp = L(LinearRamp)(length="${phases.burn_in}")

@@ -1,0 +1,24 @@
+"""Train both systems on generated scenes, and draw what they find.
+
+It needs no data set, and downloads the backbone's pretrained weights (47 MB) once. An earlier
+demo in the output folder is replaced.
+"""
+
+import argparse
+from pathlib import Path
+
+from d2ext.memory import keep_freed_memory
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--output", type=Path, default=Path("output/demo"), metavar="DIR")
+    add("--minutes", type=float, default=1.5, metavar="M", help="for each system (default: 1.5)")
+    add("overrides", nargs="*", metavar="key=value", help="changes to both configs")
+
+
+def run(args: argparse.Namespace) -> None:
+    from d2ext.demo.tour import run_tour
+
+    keep_freed_memory()
+    run_tour(args.output, args.minutes, args.overrides)

@@ -1,0 +1,1 @@
+"""Generated scenes, and a tour of both systems on them."""

@@ -1,0 +1,99 @@
+"""The evaluation half of a report: tables, curves, confusions and the worst mistakes."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from d2ext.evaluation import page
+from d2ext.evaluation.confusion import confusion, false_alarms, pair_up
+from d2ext.evaluation.scores import Scores, format_figure
+from d2ext.geometry.boxes import Floats
+from d2ext.raster.reader import open_raster
+from d2ext.raster.windows import Window
+from d2ext.records import UNKNOWN
+
+Section = tuple[str, Sequence[page.Html]]
+
+_PICTURES = 10
+_POINTS_PER_CURVE = 400
+_LABEL, _DETECTION = (60, 255, 90), (255, 70, 200)
+_LEGEND = "Labels are green, and detections above the threshold pink."
+
+
+def evaluation_sections(scores: Scores, threshold: float) -> Iterator[Section]:
+    tables = [
+        page.table(
+            [[title, *next(iter(rows.values()))]]
+            + [[name, *map(format_figure, row.values())] for name, row in rows.items()]
+        )
+        for title, rows in scores.tables.items()
+    ]
+    means = f"Mean AP50 {scores.ap50:.2f}; mAP {format_figure(scores.summary['mAP'])}."
+    yield "Scores", [page.text(means), *tables, page.text(f"Protocol: {scores.protocol}")]
+    note = f"Dots mark the model's score threshold, {threshold:.2f}."
+    yield "Precision and recall", [page.text(note), _curves(scores, threshold)]
+    note = "Rows are the labels and columns the detections, at that threshold and IoU 0.5."
+    yield "Confusion matrix", [page.text(note), _confusion_matrix(scores, threshold)]
+    yield from _mistakes(scores, threshold)
+
+
+def _curves(scores: Scores, threshold: float) -> page.Html:
+    lines, dots = {}, {}
+    for name, curve in scores.curves.items():
+        step = len(curve.scores) // _POINTS_PER_CURVE + 1
+        lines[name] = curve.recall[::step], curve.precision[::step]
+        if count := int((curve.scores >= threshold).sum()):
+            dots[name] = curve.recall[count - 1], curve.precision[count - 1]
+    return page.chart("Precision at IoU 0.5", "recall", lines, dots=dots)
+
+
+def _confusion_matrix(scores: Scores, threshold: float) -> page.Html:
+    counts = confusion(scores.overlaps, threshold)
+    names = [*scores.curves, UNKNOWN, None]
+    titles = [name or "(background)" for name in names]
+    rows = [
+        [title, *(counts[true, seen] if true or seen else "" for seen in names)]
+        for title, true in zip(titles, names, strict=True)
+    ]
+    return page.table([["", *titles], *rows])
+
+
+def _mistakes(scores: Scores, threshold: float) -> Iterator[Section]:
+    overlaps = scores.overlaps
+    found, truth = overlaps.found, overlaps.truth
+    partners = pair_up(overlaps, threshold)
+    right = truth.names == np.append(found.names, "")[partners]
+    # A miss is worse, the lower the score of the best detection that came close.
+    closest = np.append(found.scores, 0)[pair_up(overlaps, 0)]
+    missed = np.flatnonzero(~right & ~truth.difficult & (truth.names != UNKNOWN))
+    misses = [
+        _picture(scores, overlaps.truth_scenes[row], truth.polygons[row], threshold, caption)
+        for row in missed[np.argsort(closest[missed], kind="stable")][:_PICTURES]
+        for caption in [f"{truth.names[row]}, best score {closest[row]:.2f}"]
+    ]
+    yield "Worst misses", [page.text(_LEGEND), *misses] if misses else [page.text("None.")]
+    wrong = np.union1d(false_alarms(overlaps, threshold), partners[~right & (partners >= 0)])
+    alarms = [
+        _picture(scores, overlaps.found_scenes[row], found.polygons[row], threshold, caption)
+        for row in wrong[found.names[wrong] != UNKNOWN][:_PICTURES]
+        for caption in [f"{found.names[row]} {found.scores[row]:.2f}"]
+    ]
+    yield "Worst false alarms", [page.text(_LEGEND), *alarms] if alarms else [page.text("None.")]
+
+
+def _picture(
+    scores: Scores, index: int, polygon: Floats, threshold: float, caption: str
+) -> page.Html:
+    overlaps = scores.overlaps
+    scene = overlaps.scenes[index]
+    assert scene.image is not None
+    side = int(np.clip(2.5 * np.ptp(polygon, axis=0).max(), 96, 2048))
+    x, y = (polygon.mean(axis=0) - side / 2).astype(int).tolist()
+    with open_raster(scene.image) as raster:
+        pixels = raster.read(Window(x, y, side, side))
+    shown = (overlaps.found_scenes == index) & (overlaps.found.scores >= threshold)
+    outlines = [
+        (overlaps.truth.polygons[overlaps.truth_scenes == index] - (x, y), _LABEL),
+        (overlaps.found.polygons[shown] - (x, y), _DETECTION),
+    ]
+    return page.picture(pixels, outlines, f"{caption}, in {scene.name}")

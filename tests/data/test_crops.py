@@ -1,0 +1,128 @@
+import cv2
+import numpy as np
+import pytest
+import rasterio
+import shapely
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from rasterio.transform import from_origin
+
+from d2ext.data.augment import Geometric, Photometric
+from d2ext.data.crops import Canvas, Placement
+from d2ext.data.framing import Framing, most_objects
+from d2ext.data.labels import weaken
+from d2ext.data.loader import Batches, Recipe
+from d2ext.geometry.boxes import boxes_to_polygons, polygons_to_boxes, signed_areas
+from d2ext.raster.reader import open_raster
+from d2ext.raster.windows import Tiling
+from d2ext.records import Kind, Objects, Scene
+
+BAR = (560, 70, 80, 20, 30)
+ANY_WAY = Geometric(quarter_turns=True, rotation=0.7, zoom=(0.6, 1.5))
+
+
+def objects(*boxes):
+    count = len(boxes)
+    polygons = boxes_to_polygons(np.array(boxes, float).reshape(-1, 5))
+    return Objects(
+        polygons, np.full(count, "bar"), np.full(count, Kind.RBOX), np.zeros(count, bool)
+    )
+
+
+@pytest.fixture(scope="module")
+def bar(tmp_path_factory):
+    pixels = np.zeros((400, 640, 3), np.uint8)
+    corners = np.int32(np.round((objects(BAR).polygons - 0.5) * 16))
+    cv2.fillPoly(pixels, corners, (255, 255, 255), shift=4)
+    Image.fromarray(pixels).save(path := tmp_path_factory.mktemp("bar") / "bar.png")
+    return Scene("bar", path, objects(BAR))
+
+
+def batches(scenes, unlabeled=(), tiling=None, **recipe):
+    recipe = Recipe(**{"crop": 128, "labeled": 8, "unlabeled": 8} | recipe)
+    tiling = tiling or Tiling(256, 0)
+    return Batches(
+        labeled=scenes, unlabeled=unlabeled, classes=["bar"], tiling=tiling, recipe=recipe, seed=[0]
+    )
+
+
+@given(seed=st.integers(0, 9999), kind=st.sampled_from(Kind), scale=st.sampled_from([0.5, 1, 1.25]))
+def test_every_kind_of_label_stays_on_its_paint(bar, seed, kind, scale):
+    (scene,) = weaken([bar], {kind: 1}, seed=0)
+    canvas, rng = Canvas(scene, Tiling(256, 0, scale)), np.random.default_rng(seed)
+    placement = Placement(canvas.centers[0] + rng.uniform(-9, 9, 2), ANY_WAY.draw(rng), 224)
+    crop = canvas.crop(open_raster(scene.image, scale), placement)
+    paint = np.argwhere(crop.pixels[..., 0] > 127)[:, ::-1] + 0.5
+    (polygon,) = crop.objects.polygons
+    assert polygon.mean(axis=0) == pytest.approx(paint.mean(axis=0), abs=0.5)
+    if kind != Kind.POINT:
+        assert shapely.contains_xy(shapely.Polygon(polygon).buffer(2), *paint.T).all()
+    expected = {Kind.POINT: 0, Kind.HBOX: 79.3 * 57.3 / 1600, Kind.RBOX: 1}[kind]
+    assert abs(signed_areas(polygon)) / len(paint) == pytest.approx(expected, rel=0.15)
+
+
+def test_a_cut_box_keeps_its_size_and_angle(bar):
+    placement = Placement(np.array([592.0, 102]), np.eye(2), 64)
+    crop = Canvas(bar, Tiling(256, 0)).crop(open_raster(bar.image), placement)
+    np.testing.assert_allclose(
+        polygons_to_boxes(crop.objects.polygons), [[0, 0, 80, 20, 30]], atol=1e-9
+    )
+    np.testing.assert_array_equal(crop.pixels, np.array(Image.open(bar.image))[70:134, 560:624])
+
+
+def test_a_batch_depends_on_its_step_alone_and_the_strong_view_only_recolors(bar):
+    strong = Photometric(jitter=1, grayscale=0.5)
+    options = dict(near_objects=0.5, geometry=ANY_WAY, strong=strong)
+    first, second = batches([bar], [bar], **options), batches([bar], [bar], **options)
+    assert not first[0].labeled.images.equal(first[7].labeled.images)
+    assert first[7].labeled.images.equal(second[7].labeled.images)
+    assert first[7].labeled.images.equal(batches([bar], **options)[7].labeled.images)
+    pair = first[3].unlabeled
+    assert not pair.weak.equal(pair.strong)
+    shows_edge = pair.weak.float().std(dim=(1, 2, 3)) > 10
+    assert shows_edge.any()
+    for weak, recolored in zip(pair.weak[shows_edge], pair.strong[shows_edge], strict=True):
+        assert (
+            torch.corrcoef(torch.stack([weak[0].flatten(), recolored[0].flatten()]).float())[0, 1]
+            > 0.95
+        )
+
+
+def mosaic(path, resolution, size=6000):
+    """A sparse GeoTIFF with ground only in its last 1,024 px."""
+    profile = dict(width=size, height=size, count=3, dtype="uint8", crs="EPSG:32633", nodata=0)
+    place = from_origin(500_000, 6_000_000, resolution, resolution)
+    with rasterio.open(path, "w", transform=place, tiled=True, sparse_ok=True, **profile) as file:
+        file.write(np.full((3, 1024, 1024), 90, np.uint8), window=((size - 1024, size),) * 2)
+    return path
+
+
+def test_mosaics_are_sampled_off_the_blank_and_unlabeled_ground_is_masked(tmp_path):
+    path = mosaic(tmp_path / "m.tif", 0.1)
+    scene = Scene("m", path, objects(), labeled_area=shapely.box(5300, 5300, 5400, 5500))
+    batch = batches([scene], [Scene("m", path)])[0]
+    assert batch.unlabeled.weak.flatten(1).any(dim=1).all()
+    area = batch.labeled.labeled_area
+    assert area.flatten(1).any(dim=1).all() and area.any(dim=1).sum(dim=1).max() <= 100
+
+
+def test_mosaics_are_brought_to_one_resolution(tmp_path):
+    scenes = [
+        Scene(str(r), mosaic(tmp_path / f"{r}.tif", r), objects((5500, 5500, 8 / r, 4 / r, 0)))
+        for r in (0.05, 0.1, 0.2)
+    ]
+    crop, tiling = Framing().fit(scenes, None)
+    assert (crop, tiling.scale) == (128, 0.5)  # 8 m long objects come to 40 px
+    assert tiling.resolution == pytest.approx(0.2, rel=1e-3)
+    views = batches(scenes, tiling=tiling, near_objects=1.0, labeled=24)[0].labeled
+    assert [item.gt_boxes.tensor[0, 2].item() for item in views.instances] == pytest.approx(
+        [40] * 24
+    )
+
+
+def test_most_objects_counts_within_one_crop(bar):
+    scene = Scene("row", bar.image, objects(*[(10 * i, 50, 8, 4, 0) for i in range(60)]))
+    assert most_objects([scene], Tiling(256, 0), 128) == 13
+    assert most_objects([scene], Tiling(256, 0, 0.5), 128) == 25

@@ -1,0 +1,71 @@
+"""Configs with networks that are small enough to train in a test."""
+
+from d2ext.config import get_config, set_value
+
+METHODS = ["pwood", "ssopdet"]
+
+_COMMON = [
+    "model.backbone.bottom_up.name=test_efficientnet",
+    "model.backbone.bottom_up.pretrained=False",
+    "optimizer.lr_factors.bottom_up=1.0",
+    "framing.scale=1.0",
+    "framing.crop=64",
+    "dataloader.labeled=2",
+    "dataloader.unlabeled=2",
+    "train.max_iter=8",
+    "train.validations=2",
+    "train.workers=0",
+    "train.device=cpu",
+]
+# Thresholds are lowered so that even an untrained teacher gives pseudo-labels.
+_OWN = {
+    "pwood": ["model.backbone.out_channels=16", "method.distillation.min_peak=0.0"],
+    "ssopdet": [
+        "layer.channels=16",
+        "layer.heads=2",
+        "layer.hidden=32",
+        "model.queries.count=12",
+        "alignment.use=on",
+        "filters.tiers.low=0.01",
+        "filters.tiers.high=0.02",
+    ],
+}
+
+
+def overrides(method):
+    return [*_COMMON, *_OWN[method]]
+
+
+def tiny_config(method, data, output, *more):
+    config = get_config(f"{method}/default", [*overrides(method), *more])
+    set_value(config, "data.train", data)
+    set_value(config, "train.output_dir", output)
+    return config
+
+
+def train_arguments(method, data, output, *more):
+    options = ["--config-file", f"{method}/default", "--data", data, "--output", output]
+    return ["train", *map(str, options), *overrides(method), *map(str, more)]
+
+
+def last_state(folder):
+    """Return the tensors of a run's last checkpoint, by their path in it."""
+    import torch
+
+    from d2ext.engine.checkpoint import read_checkpoint
+
+    def flatten(node, path):
+        if isinstance(node, torch.Tensor):
+            yield path, node
+        elif isinstance(node, dict):
+            for key, value in node.items():
+                yield from flatten(value, f"{path}/{key}")
+
+    return dict(flatten(read_checkpoint(folder / (folder / "last_checkpoint").read_text()), ""))
+
+
+def differences(first, second):
+    """Return the names of the tensors in which two runs' last checkpoints differ."""
+    a, b = last_state(first), last_state(second)
+    assert a.keys() == b.keys() and len(a) > 100
+    return [key for key in a if not a[key].equal(b[key])]
