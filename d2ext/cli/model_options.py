@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,8 @@ if TYPE_CHECKING:
     from d2ext.inference.predictor import Predictor
     from d2ext.inference.results import Result
     from d2ext.records import Scene
+
+OVERVIEW = ".overview.jpg"
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -41,16 +42,16 @@ def positive(text: str) -> float:
     return value
 
 
+def find_inputs(args: argparse.Namespace) -> list["Scene"]:
+    """Return the images, without the pictures that earlier runs drew among them."""
+    from d2ext.formats.images import find_images
+
+    return [scene for scene in find_images(args.inputs) if not str(scene.image).endswith(OVERVIEW)]
+
+
 def open_model(args: argparse.Namespace) -> "Predictor":
     from d2ext.inference.loading import load_model
 
-    if local_rank := os.environ.get("LOCAL_RANK"):
-        # Under torchrun, each process sees only its own GPU. This must precede CUDA's start.
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = [] if visible is None else visible.split(",")
-        os.environ["CUDA_VISIBLE_DEVICES"] = (
-            gpus[int(local_rank) % len(gpus)] if gpus else local_rank
-        )
     return load_model(args.model, device=args.device, **_settings(args))
 
 

@@ -13,7 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from d2ext.cli.model_options import add_model_options, open_model, report, run_model
+from d2ext.cli.model_options import (
+    OVERVIEW,
+    add_model_options,
+    find_inputs,
+    open_model,
+    report,
+    run_model,
+)
 from d2ext.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,7 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_OVERVIEW, _STANDS = ".overview.jpg", ".stands.csv"
+_STANDS = ".stands.csv"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: the best threshold in validation; 0.01 for COCO results and Task1",
     )
     add("--overwrite", action="store_true", help="replace the output, and any review in it")
-    add("--no-overview", action="store_true", help=f"draw no picture (OUTPUT{_OVERVIEW})")
+    add("--no-overview", action="store_true", help=f"draw no picture (OUTPUT{OVERVIEW})")
     add("--keep-duplicates", action="store_true", help="for mosaics of one place on several dates")
     add("--stands", type=Path, metavar="FILE", help=f"polygons to count in (OUTPUT{_STANDS})")
     add("--layer", metavar="NAME", help="the layer with the stands, if their file has several")
@@ -51,7 +58,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import shutil
 
-    from d2ext.formats.images import find_images
     from d2ext.inference.coco_results import CocoIds
     from d2ext.inference.features import without_duplicates
     from d2ext.inference.output import OutputFormat, check_output, write_results
@@ -60,14 +66,14 @@ def run(args: argparse.Namespace) -> int:
     from d2ext.inference.survey import Process, work_folder
 
     output_format = OutputFormat(args.format) if args.format else OutputFormat.of(args.output)
-    overview, counts = (args.output.absolute().with_suffix(end) for end in (_OVERVIEW, _STANDS))
+    overview, counts = (args.output.absolute().with_suffix(end) for end in (OVERVIEW, _STANDS))
     draw = not (args.no_overview or output_format.for_scoring)
     is_first = Process.from_environment().rank == 0
     if is_first:
         # Outputs that differ only in their suffix share a picture, which holds nobody's work.
         for path in [args.output, *([counts] if args.stands else [])]:
             check_output(path, overwrite=args.overwrite)
-    scenes = [s for s in find_images(args.inputs) if not str(s.image).endswith(_OVERVIEW)]
+    scenes = find_inputs(args)
     stands = Stands.read(args.stands, args.layer) if args.stands else None
     predictor = open_model(args)
     card = predictor.card

@@ -6,12 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from d2ext.errors import InputError
-from d2ext.formats import areas, coco, dota, table, vector, voc, yolo
+from d2ext.formats import areas, coco, dota, review, table, vector, voc, yolo
 from d2ext.formats.images import LABEL_FOLDER
 from d2ext.formats.source import Format, Source
 from d2ext.formats.text import read_head, some
 
-FORMATS = (dota.FORMAT, voc.FORMAT, yolo.FORMAT, vector.FORMAT, coco.FORMAT, table.FORMAT)
+FORMATS = (
+    dota.FORMAT,
+    voc.FORMAT,
+    yolo.FORMAT,
+    review.FORMAT,
+    vector.FORMAT,
+    coco.FORMAT,
+    table.FORMAT,
+)
 """A file belongs to the first format that recognizes it, so special cases come first."""
 
 # notes.json comes with Label Studio's YOLO export, and looks like COCO.

@@ -41,7 +41,7 @@ class Features:
 
 
 def common_crs(results: Sequence[Result]) -> CRS | None:
-    """Return the images' CRS. If they differ it is WGS 84, since no projection covers all places."""
+    """Return the images' CRS. If they differ it is WGS 84: no projection covers all places."""
     first = results[0].info.crs
     if all(result.info.crs == first for result in results):
         return first

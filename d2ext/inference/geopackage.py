@@ -9,9 +9,9 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-import pyogrio.raw
 import shapely
 
+from d2ext.errors import InputError
 from d2ext.formats import review
 from d2ext.inference.features import Features, common_crs, to_features
 from d2ext.inference.results import Result
@@ -60,7 +60,17 @@ def write_geopackage(path: Path, results: Sequence[Result], *, open_set: bool, h
     _offer_verdicts(path, list(layers))
 
 
+def check_layer_path(path: Path) -> None:
+    """Refuse a path that pyogrio would take for an address, and so write somewhere else."""
+    from pyogrio.util import vsi_path
+
+    if vsi_path(str(path.absolute())) != str(path.absolute()):
+        raise InputError(f"{path}: cannot be written under a path with '!' or ';'. Rename it.")
+
+
 def write_layer(path: Path, features: Features, **options: object) -> None:
+    import pyogrio.raw  # slow to load, and the other formats need none of it
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "'crs' was not provided")
         pyogrio.raw.write(

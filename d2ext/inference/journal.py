@@ -37,23 +37,23 @@ class Journal:
         buffer = io.BytesIO()
         np.save(buffer, [number for number, _ in batch])
         for _, found in batch:
-            save_detections(buffer, found)
+            write_columns(buffer, found)
         with self.path.open("ab") as file:
             file.write(buffer.getbuffer())
 
 
-def save_detections(file: BinaryIO, found: Detections) -> None:
+def write_columns(file: BinaryIO, found: Detections) -> None:
     for column in (found.polygons, found.names, found.scores):
         np.save(file, column)
 
 
-def load_detections(file: BinaryIO) -> Detections:
+def read_columns(file: BinaryIO) -> Detections:
     return Detections(_read_array(file), _read_array(file), _read_array(file))
 
 
 def _read_batch(file: BinaryIO) -> Iterator[Entry]:
     for number in _read_array(file).tolist():
-        yield number, load_detections(file)
+        yield number, read_columns(file)
 
 
 def _read_array(file: BinaryIO) -> NDArray[Any]:

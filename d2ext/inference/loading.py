@@ -3,7 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
+from d2ext.errors import InputError
 from d2ext.inference.card import ModelCard, read_card
+from d2ext.inference.onnx_network import OnnxNetwork
 from d2ext.inference.predictor import Network, Predictor
 from d2ext.inference.tta import AugmentedNetwork
 
@@ -26,7 +28,10 @@ def load_model(
         resolution: Meters per pixel of the training images, if the model does not know.
         scale: Resample all images by this factor, whatever their ground resolution.
     """
-    network, card = _load_folder(Path(path), device, float32)
+    path = Path(path)
+    network, card = (
+        _load_file(path, device) if path.is_file() else _load_folder(path, device, float32)
+    )
     tiling = card.tiling
     if resolution is not None:
         tiling = replace(tiling, resolution=resolution / tiling.scale)
@@ -36,11 +41,21 @@ def load_model(
     return Predictor(AugmentedNetwork(network, card) if tta else network, card)
 
 
+def _load_file(path: Path, device: str | None) -> tuple[Network, ModelCard]:
+    if device not in (None, "cpu"):
+        raise InputError(
+            f"{path}: an exported model runs on the CPU. For {device}, use its folder."
+        )
+    network = OnnxNetwork(path)
+    return network, network.card
+
+
 def _load_folder(path: Path, device: str | None, float32: bool) -> tuple[Network, ModelCard]:
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder. Check the path.")
     read_card(path)  # fails before the slow imports
     from d2ext.inference.store import load_detector
-    from d2ext.inference.torch_network import TorchNetwork
-    from d2ext.modeling.precision import pick_device
+    from d2ext.inference.torch_network import TorchNetwork, own_device
 
     detector, card = load_detector(path)
-    return TorchNetwork(detector.to(pick_device(device)), amp=not float32), card
+    return TorchNetwork(detector.to(own_device(device)), amp=not float32), card

@@ -12,11 +12,13 @@ from d2ext.formats.task1 import holds_only_task1, write_task1
 from d2ext.inference.card import ModelCard
 from d2ext.inference.coco_results import CocoIds, write_coco_results
 from d2ext.inference.features import common_crs, to_features
-from d2ext.inference.geopackage import write_geopackage, write_layer
+from d2ext.inference.geopackage import check_layer_path, write_geopackage, write_layer
+from d2ext.inference.predictor import Predictor
 from d2ext.inference.results import Result
 from d2ext.inference.spreadsheet import write_csv
+from d2ext.raster.info import describe
 from d2ext.raster.placement import WGS84, on_globe
-from d2ext.records import Scene
+from d2ext.records import Detections, Scene
 
 
 class OutputFormat(StrEnum):
@@ -45,6 +47,8 @@ class OutputFormat(StrEnum):
 
 def check_output(path: Path, *, overwrite: bool) -> None:
     """Refuse to replace anything unasked, and even if asked, a folder of other things."""
+    if path.suffix.lower() in (".gpkg", ".geojson"):
+        check_layer_path(path)
     if path.is_dir():
         if not holds_only_task1(path):
             raise InputError(f"{path}: is a folder with other files in it. Give a new name.")
@@ -55,7 +59,7 @@ def check_output(path: Path, *, overwrite: bool) -> None:
     # SQLite would apply the old file's pending changes to the new one.
     if (log := path.with_name(f"{path.name}-wal")).exists():
         raise InputError(
-            f"{path}: is open in another program, as {log.name} shows. Close it, or give a new name."
+            f"{path}: is open in another program, as {log.name} shows. Close it there."
         )
 
 
@@ -86,6 +90,19 @@ def write_results(
                 write_task1(draft, {result.name: result.found for result in results}, card.labels)
         if path.is_dir():
             path.rename(draft.with_name(f"{draft.name}.old"))  # goes with the scratch folder
+
+
+def save_detections(
+    path: str | Path,
+    found: Detections,
+    image: str | Path,
+    model: Predictor,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """Write what `model` found in an image file, in the format that the suffix of `path` names."""
+    result = Result(Path(image).stem, Path(image), describe(Path(image)), found)
+    write_results(Path(path), [result], model.card, overwrite=overwrite)
 
 
 def _write_geojson(path: Path, results: Sequence[Result]) -> None:

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from d2ext.atomic import atomic_output
 from d2ext.errors import InputError
 from d2ext.formats.text import counted
-from d2ext.inference.journal import Journal, load_detections, save_detections
+from d2ext.inference.journal import Journal, read_columns, write_columns
 from d2ext.inference.predictor import Predictor
 from d2ext.inference.results import Result
 from d2ext.raster.info import describe
@@ -153,7 +153,7 @@ def _predict(predictor: Predictor, job: _Job, min_score: float, bar: "tqdm[Any]"
         job.image, min_score=min_score, journal=Journal(job.journal), progress=advance
     )
     with atomic_output(job.done) as draft, draft.open("wb") as file:
-        save_detections(file, found)
+        write_columns(file, found)
     advance(1)
 
 
@@ -170,7 +170,7 @@ def _collect(
             if not job.done.exists():
                 _predict(predictor, job, min_score, tqdm(disable=True))
             with job.done.open("rb") as file:
-                found = load_detections(file)
+                found = read_columns(file)
             results.append(Result(job.name, job.image, describe(job.image), found))
         except InputError as error:
             failures.append(error)

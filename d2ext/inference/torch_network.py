@@ -1,12 +1,24 @@
 """A PyTorch detector as the predictor's network."""
 
+import os
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from d2ext.inference.predictor import RawCandidates
 from d2ext.modeling.detector import Detector
-from d2ext.modeling.precision import fast_precision
+from d2ext.modeling.precision import fast_precision, pick_device
+
+
+def own_device(name: str | None) -> torch.device:
+    """Pick a device. Under torchrun, the processes of a machine take its GPUs in turn."""
+    device = pick_device(name)
+    if device.type == "cuda" and device.index is None:
+        return torch.device(
+            "cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+        )
+    return device
 
 
 class TorchNetwork:

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import rasterio
 import rasterio.warp
 from PIL import ExifTags, Image
+from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.transform import Affine
@@ -118,7 +120,17 @@ def _ground_resolution(tiff: rasterio.DatasetReader) -> float:
     if not (tiff.crs.is_projected or tiff.crs.is_geographic):  # a local site grid
         return math.sqrt(abs(tiff.transform.determinant)) * tiff.crs.units_factor[1]
     x, y = tiff.width / 2, tiff.height / 2
-    xs, ys = zip(*(tiff.transform * p for p in [(x, y), (x + 1, y), (x, y + 1)]), strict=True)
-    points = rasterio.warp.transform(tiff.crs, _GEOCENTRIC, xs, ys, [0.0] * 3)
+    xs, ys = np.reshape(tiff.transform[:6], (2, 3)) @ [[x, x + 1, x], [y, y, y + 1], [1, 1, 1]]
+    problem = (
+        f"{tiff.name}: its coordinates ({xs[0]:g}, {ys[0]:g}) are no place in its CRS. "
+        "Assign the right CRS, as with `gdal_edit -a_srs`."
+    )
+    try:
+        points = rasterio.warp.transform(tiff.crs, _GEOCENTRIC, xs, ys, [0.0] * 3)
+    except CPLE_BaseError as error:
+        raise InputError(problem) from error
     center, right, below = zip(*points, strict=True)
-    return math.sqrt(math.dist(center, right) * math.dist(center, below))
+    resolution = math.sqrt(math.dist(center, right) * math.dist(center, below))
+    if not 0 < resolution < math.inf:
+        raise InputError(problem)
+    return resolution

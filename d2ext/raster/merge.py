@@ -1,24 +1,22 @@
 """Joining the detections of overlapping tiles, so that each object counts once."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
-from d2ext.geometry.boxes import (
-    boxes_to_polygons,
-    polygons_to_boxes,
-    polygons_to_envelopes,
-    signed_areas,
-    upright,
-)
-from d2ext.geometry.iou import Indices, intersection_areas
+from d2ext.geometry.boxes import Floats, polygons_to_envelopes, signed_areas, upright
+from d2ext.geometry.iou import Indices, intersection_areas, nearby_pairs
 from d2ext.geometry.nms import suppress
 from d2ext.raster.windows import Window
 from d2ext.records import Detections
 
 _EDGE = 3.0  # pixels from a tile's edge within which a box may have been cut off
+_DOUBLE = 0.5  # IoU above which two tiles show one object, even for a model that needs no NMS
 _COVERED = 0.5  # a cut box is part of another if this much of it lies inside
 
 
@@ -54,38 +52,68 @@ def merge_tiles(
     seen_whole = cut_low & (high < start + overlap - _EDGE)
     seen_whole |= cut_high & (low > end - overlap + _EDGE)
     kept = ~seen_whole.any(axis=1)
-    found, tile, envelopes = found[kept], tile[kept], envelopes[kept]
-    cut = (cut_low | cut_high).any(axis=1)[kept]
-    shared_start, shared_end = start[kept], end[kept]
+    boxes = _Boxes(found[kept], tile[kept], (cut_low | cut_high).any(axis=1)[kept], across_classes)
+    boxes = _join_pieces(boxes, upright(np.stack([start, end], axis=1)[kept]), rotated=rotated)
+    return _without_doubles(boxes, nms_threshold)
+
+
+@dataclass(frozen=True)
+class _Boxes:
+    """Detections, each with its tile and with whether that tile's edge cut it."""
+
+    found: Detections
+    tile: Indices
+    cut: NDArray[np.bool_]
+    across_classes: bool
+
+    def may_be_one(self, a: Indices, b: Indices) -> NDArray[np.bool_]:
+        names = self.found.names
+        return (self.tile[a] != self.tile[b]) & (self.across_classes | (names[a] == names[b]))
+
+
+def _join_pieces(boxes: _Boxes, frames: Floats, *, rotated: bool) -> _Boxes:
+    """Replace the pieces of each long object by one box, given the corners of their tiles."""
+    found, rows = boxes.found, np.flatnonzero(boxes.cut)
+    envelopes = polygons_to_envelopes(found.polygons[rows])
+    a, b = (rows[side] for side in nearby_pairs(envelopes, envelopes))
+    # Weak boxes lie all over an object, and would make it grow.
+    alike = (2 * found.scores[a] > found.scores[b]) & (2 * found.scores[b] > found.scores[a])
+    a, b = (side[(a < b) & alike & boxes.may_be_one(a, b)] for side in (a, b))
+    # Pieces can only agree where both tiles look, so that is the area to compare with.
+    strip = np.maximum(frames[a, 0], frames[b, 0]), np.minimum(frames[a, 2], frames[b, 2])
+    corners = upright(np.stack(strip, axis=1))
+    in_strip = np.maximum(*(intersection_areas(found.polygons[side], corners) for side in (a, b)))
+    shared = intersection_areas(found.polygons[a], found.polygons[b])
+    linked = shared > _COVERED * np.maximum(in_strip, 1)
+    if not linked.any():
+        return boxes
+    links = coo_array((np.ones(linked.sum()), (a[linked], b[linked])), shape=(len(found),) * 2)
+    _, groups = connected_components(links, directed=False)
+    pieces = np.union1d(a[linked], b[linked])
+    pieces = pieces[np.lexsort((-found.scores[pieces], groups[pieces]))]
+    _, first, owner = np.unique(groups[pieces], return_index=True, return_inverse=True)
+    clouds = shapely.multipoints(found.polygons[pieces].reshape(-1, 2), indices=owner.repeat(4))
+    joined = shapely.oriented_envelope(clouds) if rotated else shapely.envelope(clouds)
+    polygons, kept = found.polygons.copy(), np.ones(len(found), bool)
+    rings = shapely.get_coordinates(shapely.orient_polygons(joined)).reshape(-1, 5, 2)
+    polygons[pieces[first]] = rings[:, :4]
+    kept[np.delete(pieces, first)] = False
+    found = replace(found, polygons=polygons)
+    return replace(boxes, found=found[kept], tile=boxes.tile[kept], cut=boxes.cut[kept])
+
+
+def _without_doubles(boxes: _Boxes, nms_threshold: float) -> Detections:
+    found, cut = boxes.found, boxes.cut
     areas = np.abs(signed_areas(found.polygons))
-    pieces: list[Indices] = [np.zeros((0, 2), np.intp)]
 
     def same_object(better: Indices, worse: Indices) -> NDArray[np.bool_]:
-        result = tile[better] != tile[worse]
-        result &= across_classes | (found.names[better] == found.names[worse])
+        result = boxes.may_be_one(better, worse)
         a, b = better[result], worse[result]
         shared = intersection_areas(found.polygons[a], found.polygons[b])
-        same = shared > nms_threshold * (areas[a] + areas[b] - shared)
-        # Pieces can only agree where both tiles look, so that is the area to compare with.
-        strip = (
-            np.maximum(shared_start[a], shared_start[b]),
-            np.minimum(shared_end[a], shared_end[b]),
-        )
-        strip_corners = upright(np.stack(strip, axis=1))
-        in_strip = [intersection_areas(found.polygons[rows], strip_corners) for rows in (a, b)]
-        piece = cut[b] & (shared > _COVERED * np.maximum(*in_strip))
-        same |= piece | (cut[b] & (shared > _COVERED * areas[b]))
-        pieces.append(np.column_stack([a, b])[piece & cut[a]])
-        result[result] = same
+        same = shared > min(nms_threshold, _DOUBLE) * (areas[a] + areas[b] - shared)
+        result[result] = same | (cut[b] & (shared > _COVERED * areas[b]))
         return result
 
     # A box that was seen whole beats a cut one, unless the model is far less sure of it.
     order = np.argsort(-found.scores * np.where(cut, 0.5, 1), kind="stable")
-    winners = suppress(envelopes, order, same_object)
-    polygons = found.polygons.copy()
-    for winner, loser in np.concatenate(pieces)[::-1]:
-        if found.scores[loser] > found.scores[winner] / 2:
-            corners = np.concatenate([polygons[winner], polygons[loser]])[None]
-            joined = boxes_to_polygons(polygons_to_boxes(corners)) if rotated else upright(corners)
-            polygons[winner] = joined[0]
-    return replace(found, polygons=polygons)[winners]
+    return found[suppress(polygons_to_envelopes(found.polygons), order, same_object)]

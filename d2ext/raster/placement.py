@@ -10,7 +10,8 @@ from rasterio.transform import Affine
 from d2ext.geometry.boxes import Floats, polygons_to_boxes
 from d2ext.raster.info import ImageInfo
 
-WGS84 = CRS.from_epsg(4326)
+with rasterio.Env():  # tells PROJ where its database is
+    WGS84 = CRS.from_epsg(4326)
 
 
 def on_globe(crs: CRS | None) -> bool:
@@ -20,8 +21,16 @@ def on_globe(crs: CRS | None) -> bool:
 
 def to_map(points: Floats, image: ImageInfo, crs: CRS | None = None) -> Floats:
     """Map (..., 2) pixels to `crs`, or else the image's own. Without a place they stay pixels."""
-    x, y = (image.transform or Affine.identity()) * (points[..., 0], points[..., 1])
-    return reproject(np.stack([x, y], axis=-1), image.crs, crs)
+    return reproject(_apply(image.transform or Affine.identity(), points), image.crs, crs)
+
+
+def to_pixels(points: Floats, image: ImageInfo) -> Floats:
+    """Undo `to_map`, for points in the image's own CRS."""
+    return _apply(~(image.transform or Affine.identity()), points)
+
+
+def _apply(transform: Affine, points: Floats) -> Floats:
+    return points @ np.array(transform.column_vectors[:2]) + transform.column_vectors[2]
 
 
 def reproject(points: Floats, source: CRS | None, target: CRS | None) -> Floats:
@@ -42,7 +51,7 @@ def ground_measures(polygons: Floats, image: ImageInfo) -> Floats:
     if (transform := image.transform) is not None:
         to_ground = np.array([[transform.a, transform.b], [-transform.d, -transform.e]])
         if image.crs is not None and image.crs.is_geographic:
-            _, latitude = transform * (image.width / 2, image.height / 2)
+            _, latitude = to_map(np.array([image.width, image.height]) / 2, image)
             to_ground[0] *= math.cos(latitude * image.crs.units_factor[1])
         to_ground /= math.sqrt(abs(np.linalg.det(to_ground)))
     meters = image.resolution or math.nan

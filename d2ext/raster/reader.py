@@ -114,8 +114,9 @@ class _InMemory(Raster):
         super().__init__(path, pixels.shape[1], pixels.shape[0], scale)
         if scale != 1:
             method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
-            size = self.width, self.height
-            pixels = np.asarray(cv2.resize(pixels, size, interpolation=method))
+            # Given a size, OpenCV would stretch by its rounding error.
+            fy, fx = (max(scale, 1 / side) for side in pixels.shape[:2])
+            pixels = np.asarray(cv2.resize(pixels, None, fx=fx, fy=fy, interpolation=method))
         self._pixels = pixels
 
     def _read_inside(self, window: Window) -> Pixels:
@@ -156,6 +157,21 @@ class _Tiff(Raster):
         return self._blocks.any_in(TiffWindow(*(value / self.scale for value in window)))
 
     def _read_inside(self, window: Window) -> Pixels:
+        if self.scale == 1:
+            return self._read_pixels(window)
+        # GDAL resamples the rim of a request from too few pixels, so it gets a margin. It would
+        # also squeeze in a last pixel that the file only half fills, so that one is repeated.
+        start, end = np.array(window[:2]), np.add(window[:2], window[2:])
+        whole = np.maximum(np.array(self._file.shape[::-1]) * self.scale + 1e-6, 1).astype(int)
+        margin = math.ceil(2 * max(self.scale, 1))
+        low, high = np.maximum(start - margin, 0), np.minimum(end + margin, whole)
+        pixels = self._read_pixels(Window(*low.tolist(), *(high - low).tolist()))
+        right, below = np.maximum(end - high, 0)
+        (left, top), (width, height) = start - low, window[2:]
+        pixels = np.pad(pixels, [(0, below), (0, right), (0, 0)], "edge")
+        return pixels[top : top + height, left : left + width]
+
+    def _read_pixels(self, window: Window) -> Pixels:
         x, y, width, height = (value / self.scale for value in window)
         source = TiffWindow(
             x, y, min(width, self._file.width - x), min(height, self._file.height - y)
@@ -173,9 +189,9 @@ class _Tiff(Raster):
         """Return (H, W, 1 or 3) values, and (H, W) validity unless all pixels are valid."""
         file, valid = self._file, None
         if self._has_mask:
-            valid = file.read_masks(self._bands[0], window=source, out_shape=shape) > 0
+            valid = file.read_masks(self._bands[:1], window=source, out_shape=(1, *shape))[0] > 0
         elif self._alpha:
-            valid = file.read(self._alpha, window=source, out_shape=shape) > 0
+            valid = file.read([self._alpha], window=source, out_shape=(1, *shape))[0] > 0
         if valid is not None and not valid.any():
             return np.zeros((*shape, 1), file.dtypes[0]), valid
         method = Resampling.average if self.scale < 1 else Resampling.bilinear

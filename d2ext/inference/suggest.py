@@ -1,0 +1,132 @@
+"""Choosing the tiles that are most worth labeling, and writing them with draft labels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import shapely
+
+from d2ext.atomic import atomic_output
+from d2ext.data.tiling import Tile, TileRules, plan_tiles, write_images
+from d2ext.formats import voc
+from d2ext.geometry.boxes import Floats, upright
+from d2ext.geometry.iou import Indices
+from d2ext.inference.results import Result
+from d2ext.raster.info import ImageInfo, describe
+from d2ext.raster.placement import WGS84, on_globe, to_map, to_pixels
+from d2ext.records import UNKNOWN, Detections, Kind, Objects, Scene
+
+_MAX_OVERLAP = 0.25  # share of a tile that may be labeled, or suggested, already
+_NEIGHBOR_DISCOUNT = 0.6
+_NEIGHBORHOOD = 2.0  # tiles
+_SAME_IMAGE_DISCOUNT = 0.1
+
+
+def lowest_useful_score(threshold: float) -> float:
+    return threshold / 2
+
+
+def doubt(found: Detections, threshold: float) -> Floats:
+    """Return from 0 to 1 how much a label for each detection would teach.
+
+    It peaks at the threshold, where the model is as often right as wrong. For an unknown object
+    it stays at the peak, since a high score there is no answer to what the object is.
+    """
+    knots = lowest_useful_score(threshold), threshold, 1.0
+    known, unknown = (np.interp(found.scores, knots, (0, 1, end)) for end in (0, 1))
+    return np.where(found.names == UNKNOWN, unknown, known)
+
+
+def choose_tiles(
+    results: Sequence[Result], labeled: Sequence[Scene], *, threshold: float, size: int, count: int
+) -> list[Tile]:
+    """Return up to `count` tiles, best first, with the detections above `threshold` as labels.
+
+    A tile is worth the sum of its doubts. Each pick lowers the worth of the tiles around it.
+    """
+    drafts = [Scene(r.name, r.image, _as_labels(r.found, threshold)) for r in results]
+    tiles = plan_tiles(drafts, _rules(size))
+    numbers = {scene: number for number, scene in enumerate(drafts)}
+    owner = np.array([numbers[tile.source] for tile in tiles])
+    windows = np.array([tile.window for tile in tiles], float)
+    centers = windows[:, :2] + windows[:, 2:] / 2
+    frames = shapely.box(*windows[:, :2].T, *(windows[:, :2] + windows[:, 2:]).T)
+    worth = np.zeros(len(tiles))
+
+    def rule_out(rows: Indices, ground: shapely.Geometry) -> None:
+        shared = shapely.area(shapely.intersection(frames[rows], ground))
+        worth[rows[shared > _MAX_OVERLAP * shapely.area(frames[rows])]] = 0
+
+    done = [(s, describe(s.image)) for s in labeled if s.image and s.objects is not None]
+    for number, result in enumerate(results):
+        own = np.flatnonzero(owner == number)
+        points = shapely.points(result.found.polygons.mean(axis=1))
+        rows, inside = shapely.STRtree(points).query(frames[own])
+        worth[own] = np.bincount(rows, doubt(result.found, threshold)[inside], len(own))
+        rule_out(own[worth[own] > 0], shapely.union_all(list(_labeled_ground(result, done))))
+    chosen: list[Tile] = []
+    while len(chosen) < count and worth[best := worth.argmax()] > 0:
+        chosen.append(tiles[best])
+        own = np.flatnonzero((owner == owner[best]) & (worth > 0))
+        distances = np.linalg.norm(centers[own] - centers[best], axis=1) / (_NEIGHBORHOOD * size)
+        worth[own] *= (1 - _NEIGHBOR_DISCOUNT * np.exp(-(distances**2))) * (
+            1 - _SAME_IMAGE_DISCOUNT
+        )
+        rule_out(own, frames[best])
+    return chosen
+
+
+def write_suggestions(tiles: Sequence[Tile], out: Path, size: int) -> None:
+    """Write `out`/images, where each tile's name starts with its rank, with VOC XML beside it."""
+    digits = len(str(len(tiles)))
+    ranked = [
+        replace(tile, file_name=f"{rank:0{digits}}_{tile.file_name}")
+        for rank, tile in enumerate(tiles, 1)
+    ]
+    ranked.sort(key=lambda tile: (tile.source.name, tile.window.y, tile.window.x))
+    with atomic_output(out.resolve()) as draft:
+        for tile in write_images(ranked, draft, _rules(size), compress=True):
+            assert tile.objects is not None
+            image = draft / "images" / tile.file_name
+            voc.write_objects(tile.objects, image.with_suffix(".xml"), image, tile.window[2:])
+
+
+def _rules(size: int) -> TileRules:
+    return TileRules(size=size, overlap=0, min_inside=0.3, clip=True)
+
+
+def _as_labels(found: Detections, threshold: float) -> Objects:
+    found = found[found.scores >= threshold]
+    kinds = np.full(len(found), Kind.HBOX, np.int64)  # LabelImg knows no angles
+    return Objects(upright(found.polygons), found.names, kinds, np.zeros(len(found), bool))
+
+
+def _labeled_ground(
+    result: Result, labeled: Sequence[tuple[Scene, ImageInfo]]
+) -> Iterator[shapely.Geometry]:
+    """Yield in its pixels the labeled scenes that are an image, lie on it, or were cut from it."""
+    for scene, info in labeled:
+        assert scene.image is not None
+        area = scene.labeled_area or shapely.box(0, 0, info.width, info.height)
+        points = shapely.get_coordinates(area)
+        if on_globe(info.crs) and on_globe(result.info.crs):
+            if not _may_touch(info, result.info):
+                continue
+            points = to_pixels(to_map(points, info, result.info.crs), result.info)
+        elif scene.origin and scene.origin.scene == result.name:
+            points = (points + np.array([scene.origin.x, scene.origin.y])) / scene.origin.scale
+        elif scene.image.name != result.image.name or not scene.image.samefile(result.image):
+            continue
+        yield shapely.make_valid(shapely.set_coordinates(area, points))
+
+
+def _may_touch(first: ImageInfo, second: ImageInfo) -> bool:
+    """Compare in degrees, since ground far from an image can lie outside its projection."""
+    if first.crs == second.crs:
+        return True
+    outlines = (
+        shapely.polygons(to_map(upright(np.array([[0.0, 0.0], [i.width, i.height]])), i, WGS84))
+        for i in (first, second)
+    )
+    return bool(shapely.intersects(*outlines))
