@@ -19,7 +19,7 @@ from d2ext.records import UNKNOWN, Detections
 
 _PANELS = 6
 _COLUMNS = 3
-_WIDTH = 2400  # pixels, at most
+_WIDTH = 1920  # pixels, at most: drawing takes about 80 bytes for each
 _DPI = 100
 _MIN_SIDE = 5  # pixels of the picture, below which a box is drawn as a ring
 _COLORS = ("yellow", "cyan", "magenta", "red", "lime", "orange", *colormaps["tab20"](range(20)))
