@@ -61,7 +61,7 @@ method = L(PWOODMethod)(
             watershed=5.0,
             center=0.05,
             consistency=1.0,
-            axis=1.0,
+            axis=3.0,
         ),
         outline_phase=0.5,
         watershed_kept=0.95,

@@ -42,7 +42,6 @@ model = L(SSOPDet)(
     decoder=L(Decoder)(
         shape="${layer}", depth=2, num_classes="${fitted.num_classes}", refine_boxes=True
     ),
-    proposal_weight=0.5,
     nms_threshold=0.45,
 )
 model.backbone.out_channels = "${layer.channels}"

@@ -45,7 +45,6 @@ model.update(
     queries=L(LearnedQueries)(
         channels="${layer.channels}", count=100, most_objects="${fitted.most_objects}"
     ),
-    proposal_weight=0.0,
     nms_threshold=1.0,
 )
 model.encoder.depth = 6

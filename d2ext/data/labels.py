@@ -42,7 +42,9 @@ def weaken(scenes: Sequence[Scene], shares: KindShares, *, seed: int) -> list[Sc
     A label that is already weaker stays as it is. The exception is an upright box among rotated
     ones, which counts as a rotated box at angle 0.
     """
-    strongest = max((Kind(int(s.objects.kinds.max())) for s in scenes if s.objects), default=max(shares))
+    strongest = max(
+        (Kind(int(s.objects.kinds.max())) for s in scenes if s.objects), default=max(shares)
+    )
     if strongest < max(shares):
         raise InputError(
             f"The labels are {strongest.name.lower()} labels, and cannot be turned into "

@@ -47,7 +47,11 @@ def cross_region(config: DictConfig, pattern: str | None = None) -> tuple[dict[s
         logger.info(f"Leaving out {region}.")
         run = copy.deepcopy(config)
         folder = Path(config.train.output_dir) / ("without_" + re.sub(r"[^\w.-]", "_", region))
-        changes: dict[str, object] = {"data.train": train_set, "data.val": val_set, "data.reader": {}}
+        changes: dict[str, object] = {
+            "data.train": train_set,
+            "data.val": val_set,
+            "data.reader": {},
+        }
         for key, value in (changes | {"train.output_dir": folder}).items():
             set_value(run, key, value)
         if not built_in:

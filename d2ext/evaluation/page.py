@@ -74,7 +74,7 @@ def chart(
     settings = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}
     with mpl.rc_context(settings), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")
-        figure = Figure(figsize=(5.6, 3.2), layout="constrained")
+        figure = Figure(figsize=(5.8, 3.2), layout="constrained")
         axes = figure.subplots()
         handles = []
         for index, (name, (x, y)) in enumerate(lines.items()):
@@ -82,7 +82,11 @@ def chart(
             handles += axes.plot(x, y, style, linewidth=1.2, markersize=3)
             if dots and name in dots:
                 axes.plot(*dots[name], "o", color=handles[-1].get_color())
-        axes.set(title=title, xlabel=x_label, yscale="log" if log else "linear")
+        axes.set(title=title, xlabel=x_label)
+        if log:
+            axes.set_yscale("log", nonpositive="mask")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("")
         axes.grid(alpha=0.3)
         figure.legend(handles, list(lines), loc="outside right center", frameon=False, fontsize=8)
         data = io.BytesIO()

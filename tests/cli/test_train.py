@@ -203,3 +203,37 @@ def test_regions_of_the_pine_catalog(tmp_path, capsys, monkeypatch):
         "west",
         "(mean)",
     ]
+
+
+def test_training_straight_from_mosaics_with_a_gis_layer(tmp_path, capsys):
+    import numpy as np
+    import rasterio
+    from rasterio.transform import from_origin
+
+    from d2ext.demo.scenes import paint_coast
+
+    pixels, objects = paint_coast(np.random.default_rng(0), 512)
+    for name, resolution in (("data/labeled.tif", 0.5), ("other.tif", 0.25)):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        place = {"crs": "EPSG:32633", "transform": from_origin(5e5, 6e6, resolution, resolution)}
+        with rasterio.open(
+            tmp_path / name, "w", "GTiff", 512, 512, 3, dtype="uint8", **place
+        ) as file:
+            file.write(pixels.transpose(2, 0, 1))
+    points = objects.polygons.mean(axis=1) * [0.5, -0.5] + [5e5, 6e6]
+    features = [
+        {
+            "type": "Feature",
+            "properties": {"label": "boat"},
+            "geometry": {"type": "Point", "coordinates": p},
+        }
+        for p in points.tolist()
+    ]
+    crs = {"type": "name", "properties": {"name": "EPSG:32633"}}
+    layer = {"type": "FeatureCollection", "crs": crs, "features": features}
+    (tmp_path / "data/boats.geojson").write_text(json.dumps(layer))
+    more = ["--unlabeled", tmp_path / "other.tif"]
+    assert main(train_arguments("pwood", tmp_path / "data", tmp_path / "run", *more)) == 0
+    assert f"({len(points)} point labels of boat) and 1 unlabeled" in capsys.readouterr().err
+    assert read_card(tmp_path / "run/model").tiling.resolution == pytest.approx(0.5, rel=1e-3)
+    assert "loss_unsup_classes" in (tmp_path / "run/metrics.json").read_text()

@@ -126,3 +126,14 @@ def test_most_objects_counts_within_one_crop(bar):
     scene = Scene("row", bar.image, objects(*[(10 * i, 50, 8, 4, 0) for i in range(60)]))
     assert most_objects([scene], Tiling(256, 0), 128) == 13
     assert most_objects([scene], Tiling(256, 0, 0.5), 128) == 25
+
+
+def test_an_image_confirmed_empty_is_trained_on_and_an_unlabeled_one_is_no_negative(bar, tmp_path):
+    scenes = {}
+    for name, gray, labels in (("empty", 77, objects()), ("unlabeled", 150, None)):
+        Image.new("RGB", (640, 400), (gray,) * 3).save(path := tmp_path / f"{name}.png")
+        scenes[gray] = Scene(name, path, labels)
+    batch = batches([bar, scenes[77]], [scenes[150]], near_objects=0.5, labeled=32)[0]
+    is_empty = (batch.labeled.images == 77).flatten(1).all(dim=1)
+    assert is_empty.any() and not any(len(batch.labeled.instances[i]) for i in is_empty.nonzero())
+    assert (batch.unlabeled.weak == 150).all() and not (batch.labeled.images == 150).any()

@@ -74,6 +74,16 @@ def test_the_frozen_model_is_the_student_at_the_end_of_burn_in(coast, tmp_path):
     assert not end["student"][mapping].equal(then["student"][mapping])
 
 
+def test_a_model_from_burn_in_is_never_the_unstarted_teacher(coast, tmp_path):
+    overrides = ["phases.teacher_start=1.0", "phases.burn_in=1.0", "data.labeled=60%"]
+    card = read_card(folder := train(tiny_config("pwood", coast, tmp_path, *overrides)))
+    state = last_state(tmp_path)
+    assert card.training["network"] == "student"
+    assert all(
+        v.equal(state[f"/student/detector.{k}"]) for k, v in read_weights(folder, card).items()
+    )
+
+
 class Poison(HookBase):
     """Makes the forward pass, or only the gradient, NaN in the given steps."""
 

@@ -1,6 +1,5 @@
 """The open-set Deformable DETR."""
 
-import torch
 import torch.nn.functional as F
 from detectron2.modeling import Backbone
 from torch import Tensor
@@ -20,8 +19,7 @@ class SSOPDet(Detector):
     Args:
         backbone: Gives features of strides 8, 16 and 32.
         projections: Needed unless the backbone is a pyramid of the transformer's width.
-        proposal_weight: With two-stage queries, the first stage's share in a known class's score,
-            which is a geometric mean.
+        nms_threshold: 1 turns NMS off, as one-to-one matching allows.
     """
 
     rotated = False
@@ -37,7 +35,6 @@ class SSOPDet(Detector):
         wmff: WMFF | None,
         queries: LearnedQueries | TwoStageQueries,
         decoder: Decoder,
-        proposal_weight: float = 0.0,
         nms_threshold: float = 1.0,
     ) -> None:
         super().__init__()
@@ -45,7 +42,7 @@ class SSOPDet(Detector):
             raise ValueError("refine_boxes goes with two-stage queries, and only with them.")
         self.backbone, self.projections, self.encoder = backbone, projections, encoder
         self.wmff, self.queries, self.decoder = wmff, queries, decoder
-        self.proposal_weight, self.nms_threshold = proposal_weight, nms_threshold
+        self.nms_threshold = nms_threshold
 
     def encode(self, images: Tensor) -> Memory:
         features = list(self.backbone(images).values())
@@ -74,19 +71,9 @@ class SSOPDet(Detector):
             both.queries(slice(count)), queries.proposals, both.queries(slice(count, None))
         )
 
-    def probabilities(self, output: Output) -> Tensor:
-        """Return the last layer's (B, Q, K + 1) scores."""
-        scores = output.prediction.logits[-1].sigmoid()
-        if output.proposals is None or not self.proposal_weight:
-            return scores
-        images = torch.arange(scores.shape[0], device=scores.device)[:, None]
-        first = output.proposals.logits[images, output.proposals.selection].sigmoid()
-        known = scores[..., :-1] ** (1 - self.proposal_weight) * first**self.proposal_weight
-        return torch.cat([known, scores[..., -1:]], dim=-1)
-
     def candidates(self, images: Tensor) -> Candidates:
         output = self.decode(self.encode(images))
-        scores, classes = self.probabilities(output).max(dim=-1)
+        scores, classes = output.prediction.logits[-1].sigmoid().max(dim=-1)
         height, width = images.shape[2:]
         boxes = output.prediction.boxes[-1] * scores.new_tensor([width, height, width, height])
         return Candidates(F.pad(boxes, (0, 1)), scores, classes)

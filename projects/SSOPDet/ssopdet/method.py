@@ -65,7 +65,7 @@ class SSOPDetMethod(nn.Module):
             detector = teacher.detector
             output = detector.decode(detector.encode(weak_views))
             with full_precision(weak_views.device):
-                scores, boxes = detector.probabilities(output), output.prediction.boxes[-1]
+                scores, boxes = output.prediction.logits[-1].sigmoid(), output.prediction.boxes[-1]
                 targets, tiers = self.dcpl(scores, boxes, self.criterion.unknown_target)
         if self.alignment is not None:
             assert teacher.frozen is not None, "Alignment needs teacher.keep_frozen=True."
