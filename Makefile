@@ -1,5 +1,5 @@
 # Each target builds the environment in .conda first, if it is missing or out of date.
-CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+INSTALLER ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 BIN := $(CURDIR)/.conda/bin
 
 .PHONY: demo test lint env
@@ -19,12 +19,12 @@ lint: env
 env: .conda/.installed
 
 .conda/.created: environment.yml
-	@test -n "$(CONDA)" || { \
+	@test -n "$(INSTALLER)" || { \
 	    echo "d2ext needs micromamba, mamba or conda on PATH, to get Detectron2 from conda-forge."; \
 	    echo "Install one: https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"; \
 	    exit 1; }
 	rm -rf .conda
-	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/.conda" --file environment.yml
+	"$(INSTALLER)" env create --yes --quiet --prefix "$(CURDIR)/.conda" --file environment.yml
 	touch $@
 
 .conda/.installed: .conda/.created pyproject.toml setup.py

@@ -37,6 +37,7 @@ train = dict(
     max_gradient_norm=35.0,
     validations=5,
     log_period=20,
+    hooks=[],  # lazy calls to further Detectron2 hooks
     checkpointer=dict(period=500, max_to_keep=2),
 )
 

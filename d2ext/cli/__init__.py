@@ -8,7 +8,7 @@ import argparse
 import importlib
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from d2ext import __version__
 from d2ext.errors import InputError, TrainingError
@@ -32,9 +32,14 @@ _TRAINING_PACKAGES = ("detectron2", "fvcore", "omegaconf", "safetensors", "timm"
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     args = _parse(sys.argv[1:] if argv is None else list(argv))
-    show_messages()
+    return exit_status(lambda: args.run(args))
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Call a command with its log shown, and turn the errors that users can fix into one line."""
+    _show_messages()
     try:
-        return args.run(args) or 0
+        return command() or 0
     except (InputError, TrainingError) as error:
         return _fail(str(error))
     except OSError as error:
@@ -51,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def show_messages() -> None:
+def _show_messages() -> None:
     """Print d2ext's log on standard error, above any progress bar."""
     logger = logging.getLogger("d2ext")
     logger.setLevel(logging.INFO)

@@ -2,10 +2,12 @@
 
 import argparse
 import logging
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from d2ext.cli import exit_status
 from d2ext.cli.data_options import add_data_options, data_options
 from d2ext.memory import keep_freed_memory
 
@@ -81,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
     from d2ext.engine.processes import launch
 
     launch(
-        _run_process,
+        _run_spawned if args.num_gpus * args.num_machines > 1 else _run_process,
         (args, started),
         num_gpus=args.num_gpus,
         num_machines=args.num_machines,
@@ -90,16 +92,19 @@ def run(args: argparse.Namespace) -> None:
     )
 
 
+def _run_spawned(args: argparse.Namespace, started: float) -> None:
+    if status := exit_status(lambda: _run_process(args, started)):
+        sys.exit(status)
+
+
 def _run_process(args: argparse.Namespace, started: float) -> None:
     from detectron2.utils import comm
 
-    from d2ext.cli import show_messages
     from d2ext.engine.eval_only import evaluate_run
     from d2ext.engine.train import train
     from d2ext.inference.card import read_card
 
     keep_freed_memory()
-    show_messages()
     if not comm.is_main_process():
         logging.getLogger("d2ext").setLevel(logging.ERROR)
     config = configure(args)

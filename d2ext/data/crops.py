@@ -91,6 +91,7 @@ class Canvas:
         )
         self._envelopes = polygons_to_envelopes(self.objects.polygons)
         self._outliner = outliner
+        self._blocks = np.clip(self.centers, 0, self.size - 1) // _OUTLINE_BLOCK
         self._outlines = np.repeat(self.centers[:, None], outliner.vertices if outliner else 0, 1)
         self._lacks_outline = (self.objects.kinds == Kind.POINT) & (outliner is not None)
 
@@ -110,18 +111,18 @@ class Canvas:
     def outlines(self, raster: Raster, rows: NDArray[np.intp]) -> Floats:
         """Return the outlines of these objects, found once per block of the image."""
         pending = rows[self._lacks_outline[rows]]
-        for block in np.unique(self.centers[pending] // _OUTLINE_BLOCK, axis=0):
+        for block in np.unique(self._blocks[pending], axis=0):
             assert self._outliner is not None
             start = np.maximum(block * _OUTLINE_BLOCK - _OUTLINE_CONTEXT, 0)
             end = np.minimum((block + 1) * _OUTLINE_BLOCK + _OUTLINE_CONTEXT, self.size)
-            window = Window(*map(int, start), *map(int, np.maximum(end - start, 1)))
-            near = self._rows_in(window)
+            window = Window(*map(int, start), *map(int, end - start))
+            own = np.flatnonzero((self._blocks == block).all(axis=1))
+            near = np.union1d(own, self._rows_in(window))
             found = start + self._outliner(
                 raster.read(window), self.centers[near] - start, self.objects.names[near]
             )
-            own = (self.centers[near] // _OUTLINE_BLOCK == block).all(axis=1)
-            self._outlines[near[own]] = found[own]
-            self._lacks_outline[near[own]] = False
+            self._outlines[own] = found[np.searchsorted(near, own)]
+            self._lacks_outline[own] = False
         return self._outlines[rows]
 
     def _rows_in(self, window: Window) -> NDArray[np.intp]:

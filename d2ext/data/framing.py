@@ -1,5 +1,6 @@
 """Choosing the scale, the crop and the tiles from the sizes of the labeled objects."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,16 +9,20 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from d2ext.data.crops import Canvas, Outliner
+from d2ext.errors import InputError
 from d2ext.geometry.boxes import Floats, polygons_to_boxes
 from d2ext.raster.info import describe
 from d2ext.raster.reader import open_raster
 from d2ext.raster.windows import Tiling
 from d2ext.records import Kind, Scene
 
+logger = logging.getLogger(__name__)
+
 _SCENES_MEASURED = 200
 _POINTS_MEASURED = 50  # per scene
 _STRIDE = 32
 _TILE = 1024
+_LONGEST_PER_CROP = 1.4  # half of a square object this long is still in view
 
 
 @dataclass(frozen=True)
@@ -69,21 +74,31 @@ class Framing:
             scale = native.resolution / self.resolution
         scale = scale or self._fit_scale(lengths)
         typical, longest = np.percentile(lengths, [90, 99]) * scale
-        crop = self.crop or int(
-            np.clip(_round_up(self.crop_per_object * typical), *self.crop_range)
-        )
+        wanted = max(self.crop_per_object * typical, longest / _LONGEST_PER_CROP)
+        crop = self.crop or int(np.clip(_round_up(wanted), *self.crop_range))
+        if longest > _LONGEST_PER_CROP * crop:
+            logger.warning(
+                f"Some objects are {longest:.0f} px long after scaling, too long to learn from "
+                f"crops of {crop} px. Raise framing.crop, or lower framing.scale ({scale:g})."
+            )
         tile = self.tile or (crop if self.tile_is_crop else _TILE)
         overlap = self.overlap if self.overlap is not None else min(_round_up(longest), tile // 2)
+        if not 0 <= overlap < tile:
+            raise InputError(
+                f"framing.overlap={overlap}: must be from 0 to below the tile, {tile}."
+            )
         tiling = Tiling(tile, overlap, scale, self.resolution, self.tile_is_crop)
         if native.resolution:
             tiling = replace(tiling, resolution=native.resolution / scale)
         return crop, tiling
 
     def _fit_scale(self, lengths: Floats) -> float:
-        small, median = np.maximum(np.percentile(lengths, [10, 50]), 1)
+        small, median, large = np.maximum(np.percentile(lengths, [10, 50, 99]), 1)
         low, high = self.object_length
-        # Where sizes vary widely, shrinking for the median would lose the small objects.
+        # Where sizes vary widely, shrinking for the median would lose the small objects, and
+        # enlarging would push the large ones out of the crop.
         scale = max(np.clip(median, low, high) / median, min(low * 0.75 / small, 1))
+        scale = min(scale, max(self.crop_range[1] / large, 1))
         return 1.0 if 0.87 < scale < 1.15 else round(min(float(scale), 2.0), 3)
 
 

@@ -118,6 +118,11 @@ def parse_known(items: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
     return mapping
 
 
+def with_own_names(known: Mapping[str, str]) -> dict[str, str]:
+    """Extend `known` to labels that already use the model's names."""
+    return {**{name: name for name in known.values()}, **known}
+
+
 def rename_classes(scenes: Sequence[Scene], known: Mapping[str, str]) -> list[Scene]:
     """Give objects the model's class names, and call all others unknown."""
 

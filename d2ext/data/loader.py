@@ -4,10 +4,10 @@ No sampler or generator carries state from step to step, so a resumed run sees t
 unbroken one, with any number of loader workers.
 """
 
-import itertools
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import cv2
 import numpy as np
@@ -129,25 +129,31 @@ class Batches(Dataset[Batch]):
         )
 
 
-def stream(batches: Batches, start: int, *, workers: int) -> Iterator[Batch]:
-    """Yield the batches from step `start` on."""
-    if not workers:
-        return map(batches.__getitem__, itertools.count(start))
-    # Spawned, because a fork would inherit open rasters and the threads' locks.
+def stream(batches: Batches, start: int, *, workers: int) -> Generator[Batch, None, None]:
+    """Yield the batches from step `start` on. Closing the generator stops its workers."""
     loader = DataLoader(
         batches,
         batch_size=None,
         sampler=range(start, 1 << 62),
         num_workers=workers,
         worker_init_fn=_prepare_worker,
-        multiprocessing_context="spawn",
+        # Spawned, because a fork would inherit open rasters and the threads' locks.
+        multiprocessing_context="spawn" if workers else None,
+        generator=torch.Generator(),  # or starting the loader would draw from the step's generator
     )
-    return iter(loader)
+    iterator: Any = iter(loader)
+    try:
+        yield from iterator
+    finally:
+        if workers:  # they ignore the SIGTERM that Python would send them on exit
+            iterator._shutdown_workers()
 
 
 def _prepare_worker(_: int) -> None:
     cv2.setNumThreads(0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the trainer saves first, then stops its workers
+    # Terminals and schedulers signal all processes, and the trainer needs time to save.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _stack(images: Sequence[Pixels]) -> Tensor:

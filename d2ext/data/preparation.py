@@ -51,6 +51,7 @@ class TrainingData:
             for objects in (scene.objects for scene in scenes if scene.objects):
                 digest.update(np.round(objects.polygons * 100).astype("<i8").tobytes())
                 digest.update(repr([objects.names.tolist(), objects.kinds.tolist()]).encode())
+            digest.update(b"".join(s.labeled_area.wkb for s in scenes if s.labeled_area))
         return digest.hexdigest()[:12]
 
     @property
@@ -110,6 +111,8 @@ def prepare_data(
     with_labels = [scene for scene in scenes if scene.objects is not None]
     if val:
         validation = _validation_scenes(str(val), mapping, dataset.classes, reader or {})
+        if shared := _files(validation) & _files(with_labels):
+            logger.warning(f"{len(shared)} --val images are also trained on, which flatters AP.")
     else:
         with_labels, validation = _hold_out(with_labels, held_out, seed)
     with_labels = labels.strip_unknown(with_labels)
@@ -142,8 +145,12 @@ def load_checked(source: str, **reader: Any) -> Dataset:
 def _validation_scenes(
     source: str, known: dict[str, str], classes: Sequence[str], reader: dict[str, Any]
 ) -> list[Scene]:
-    dataset = load_checked(source, **{k: v for k, v in reader.items() if k not in _PATH_OPTIONS})
-    if strangers := sorted(set(dataset.classes) - set(classes) - {UNKNOWN}):
+    options = {key: value for key, value in reader.items() if key not in _PATH_OPTIONS}
+    if "images" in reader and not any(s.image for s in load_source(source, **options).scenes):
+        options["images"] = reader["images"]
+    dataset = load_checked(source, **options)
+    known = labels.with_own_names(known)
+    if strangers := sorted(set(dataset.classes) - {*classes, *known, UNKNOWN}):
         logger.warning(f"{source}: {', '.join(strangers)} not in the training data, so unknown.")
     scenes = [scene for scene in dataset.scenes if scene.image and scene.objects is not None]
     scenes = labels.rename_classes(scenes, known)
@@ -155,7 +162,10 @@ def _validation_scenes(
 def _hold_out(scenes: list[Scene], share: float, seed: int) -> tuple[list[Scene], list[Scene]]:
     validation: list[Scene] = []
     if share:
-        scenes, validation = hold_out(scenes, fraction=share, at_most=_MOST_HELD_OUT, seed=seed)
+        # Chosen by their known objects, or they might hold nothing that can be scored.
+        whole = dict(zip(labels.strip_unknown(scenes), scenes, strict=True))
+        scenes, held = hold_out(list(whole), fraction=share, at_most=_MOST_HELD_OUT, seed=seed)
+        validation = [whole[scene] for scene in held]
     if validation:
         logger.info(f"No --val given: holding out {len(validation)} labeled images to validate on.")
     else:
@@ -168,7 +178,7 @@ def _hold_out(scenes: list[Scene], share: float, seed: int) -> tuple[list[Scene]
 
 def _unlabeled_scenes(scenes: Sequence[Scene], validation: Sequence[Scene]) -> list[Scene]:
     """Return each image with unlabeled ground once, but none that is validated on."""
-    taken = {scene.image.resolve() for scene in validation if scene.image}
+    taken = _files(validation)
     result = []
     for scene in scenes:
         assert scene.image is not None
@@ -177,3 +187,7 @@ def _unlabeled_scenes(scenes: Sequence[Scene], validation: Sequence[Scene]) -> l
             result.append(replace(scene, objects=None, label_file=None, labeled_area=None))
         taken.add(path)
     return result
+
+
+def _files(scenes: Sequence[Scene]) -> set[Path]:
+    return {scene.image.resolve() for scene in scenes if scene.image}

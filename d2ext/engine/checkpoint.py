@@ -27,7 +27,7 @@ PATTERN = "model_[0-9]*.pth"
 
 
 class Checkpointer(HookBase):
-    """Saves every `period` steps, at the end, and before an early stop.
+    """Saves after the first step, every `period` steps, at the end, and before an early stop.
 
     Args:
         parts: Objects with `state_dict` and `load_state_dict`, by a name that must not change.
@@ -55,17 +55,14 @@ class Checkpointer(HookBase):
 
     def after_step(self) -> None:
         clock = self._clock
-        if (
-            clock.finished
-            or clock.stopping
-            or (self._period > 0 and clock.step % self._period == 0)
-        ):
+        due = self._period > 0 and clock.step % self._period == 0
+        if due or clock.step == 1 or clock.finished or clock.stopping:
             share_buffers(*(part for part in self._parts.values() if isinstance(part, nn.Module)))
             if comm.is_main_process():
                 self._save(self._folder / f"model_{clock.step - 1:07d}.pth")
 
-    def resume(self) -> bool:
-        """Load the newest checkpoint that is whole. Return False if there is none at all."""
+    def resume(self) -> None:
+        """Load the newest checkpoint that is whole."""
         paths = sorted(self._folder.glob(PATTERN), reverse=True)
         marker = self._folder / LAST_CHECKPOINT
         if marker.is_file():
@@ -78,10 +75,8 @@ class Checkpointer(HookBase):
                 logger.warning(f"{error} Trying the one before it.")
             else:
                 self._restore(state, path)
-                return True
-        if paths:
-            raise InputError(f"{self._folder}: every checkpoint is damaged. Start a new run.")
-        return False
+                return
+        raise InputError(f"{self._folder}: every checkpoint is damaged. Start a new run.")
 
     def _restore(self, state: dict[str, Any], path: Path) -> None:
         for key, value in self._identity.items():

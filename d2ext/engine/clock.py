@@ -26,6 +26,10 @@ class Clock(HookBase):
         self.stop_requested = self.stopping = False
 
     @property
+    def timed(self) -> bool:
+        return self._budget is not None
+
+    @property
     def finished(self) -> bool:
         return self.progress >= 1
 
@@ -39,9 +43,10 @@ class Clock(HookBase):
         if self._budget is not None:
             progress = self.elapsed / max(self._budget - self.reserve, self._budget / 2)
         # Processes that disagreed on a phase, or on the end, would wait for each other forever.
-        votes = comm.all_gather((progress, self.stop_requested))
-        self.progress = min(max(votes[0][0], self.progress), 1.0)
-        self.stopping = any(stop for _, stop in votes) and not self.finished
+        votes = comm.all_gather((self.stop_requested, progress, self.elapsed, self.reserve))
+        _, progress, self.elapsed, self.reserve = votes[0]
+        self.progress = min(max(progress, self.progress), 1.0)
+        self.stopping = any(vote[0] for vote in votes) and not self.finished
 
     def state_dict(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("step", "elapsed", "progress", "reserve")}

@@ -5,7 +5,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from d2ext.config import build
-from d2ext.data.labels import rename_classes
+from d2ext.data.labels import rename_classes, with_own_names
 from d2ext.data.preparation import load_checked
 from d2ext.engine import run_folder
 from d2ext.engine.validation import predict_and_score
@@ -27,7 +27,9 @@ def evaluate_run(config: DictConfig) -> Scores:
     dataset = load_checked(str(config.data.val), **config.data.reader)
     scenes = [scene for scene in dataset.scenes if scene.image and scene.objects is not None]
     evaluator = build(
-        config.evaluator, scenes=rename_classes(scenes, card.known), classes=card.classes
+        config.evaluator,
+        scenes=rename_classes(scenes, with_own_names(card.known)),
+        classes=card.classes,
     )
     return predict_and_score(
         detector.to(pick_device(settings.device)), card, evaluator, settings.amp

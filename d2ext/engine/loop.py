@@ -32,9 +32,10 @@ def run_steps(trainer: SimpleTrainer, clock: Clock) -> None:
 def _stop_on_signals(clock: Clock) -> Iterator[None]:
     """Let Ctrl-C and SIGTERM finish the step and save. A second Ctrl-C stops at once."""
 
-    def request_stop(*_: object) -> None:
+    def request_stop(number: int, _: object) -> None:
         clock.stop_requested = True
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()

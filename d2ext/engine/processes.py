@@ -12,7 +12,7 @@ from detectron2.utils import comm
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from d2ext.errors import InputError
+from d2ext.errors import InputError, TrainingError
 
 
 def launch(
@@ -36,7 +36,10 @@ def launch(
         )
     if num_machines > 1 and dist_url == "auto":
         raise InputError("--num-machines needs --dist-url tcp://HOST:PORT of machine 0.")
-    engine.launch(main, num_gpus, num_machines, machine_rank, dist_url, args)
+    try:
+        engine.launch(main, num_gpus, num_machines, machine_rank, dist_url, args)
+    except torch.multiprocessing.ProcessExitedException as error:
+        raise TrainingError(f"{error}; its message is above.") from error
 
 
 def distributed(model: nn.Module, device: torch.device) -> nn.Module:
@@ -61,9 +64,10 @@ def _torchrun_group() -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield
         return
-    if torch.cuda.is_available():
+    gpu_each = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if gpu_each:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    dist.init_process_group("nccl" if gpu_each else "gloo")
     try:
         yield
     finally:

@@ -14,13 +14,24 @@ from d2ext.errors import InputError
 MODEL = "model"
 _RESULTS = (MODEL, checkpoint.LAST_CHECKPOINT, checkpoint.PATTERN)
 _LOGS = ("metrics.json", "events.out.tfevents.*", "config.yaml", "report.html")
+_SIGNATURE = "# The settings of a d2ext run."
+
+
+def has_checkpoint(folder: Path) -> bool:
+    return any(folder.glob(checkpoint.PATTERN))
 
 
 def check_unused(folder: Path) -> None:
-    if any(any(folder.glob(pattern)) for pattern in _RESULTS):
+    """Refuse a folder in which a new run would replace results, or files that are not ours."""
+    config = folder / "config.yaml"
+    ours = config.is_file() and config.read_bytes().startswith(_SIGNATURE.encode())
+    if taken := [path for name in _RESULTS + _LOGS * (not ours) for path in folder.glob(name)]:
+        what = (
+            "an earlier run, which --resume continues" if has_checkpoint(folder) else taken[0].name
+        )
         raise InputError(
-            f"{folder}: holds an earlier run. Continue it with --resume, replace it with "
-            "--overwrite, or choose another --output."
+            f"{folder}: already holds {what}. Choose another --output, or replace it with "
+            "--overwrite."
         )
 
 
@@ -35,7 +46,7 @@ def write_config(folder: Path, config: DictConfig) -> None:
     """Record the config for people to read, with all that was fitted to the data."""
     folder.mkdir(parents=True, exist_ok=True)
     text = yaml.safe_dump(_readable(plain(config)), allow_unicode=True, sort_keys=False)
-    (folder / "config.yaml").write_text(text, encoding="utf-8")
+    (folder / "config.yaml").write_text(f"{_SIGNATURE}\n{text}", encoding="utf-8")
 
 
 def _readable(node: Any) -> Any:

@@ -1,7 +1,7 @@
 """The hook that turns Detectron2's `SimpleTrainer` into a teacher-student trainer."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,7 +68,7 @@ class SemiTrainer(HookBase):
         teacher: Teacher[Any],
         update: TeacherUpdate,
         phases: Phases,
-        batches: Callable[[int], Iterator[Batch]],
+        batches: Callable[[int], Generator[Batch, None, None]],
         clock: Clock,
         seed: Sequence[int],
     ) -> None:
@@ -121,7 +121,7 @@ class SemiTrainer(HookBase):
             self._update(self.teacher, self.student.detector, self._teacher_steps)
 
     def after_train(self) -> None:
-        self._batches = iter(())  # stops the loader's workers
+        self._batches.close()
 
     def state_dict(self) -> dict[str, Any]:
         return {"teacher_steps": self._teacher_steps, "past_burn_in": self.past_burn_in}

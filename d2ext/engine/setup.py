@@ -14,6 +14,7 @@ from d2ext.data.preparation import TrainingData
 from d2ext.engine.student import Student
 from d2ext.errors import InputError
 from d2ext.inference.card import read_card
+from d2ext.inference.parts import describe_architecture, registered_parts, to_config
 from d2ext.inference.store import load_weights, read_weights
 from d2ext.modeling.detector import Detector
 from d2ext.modeling.precision import pick_device
@@ -59,12 +60,16 @@ def fit_to_data(config: DictConfig, data: TrainingData) -> Tiling:
     return tiling
 
 
-def build_student(config: DictConfig, classes: Sequence[str]) -> Student:
+def build_student(config: DictConfig, classes: Sequence[str], *, resuming: bool) -> Student:
     settings = config.train
     device = pick_device(settings.device)
     torch.manual_seed(settings.seed)
-    detector = build(config.model)
-    if settings.init_checkpoint:
+    model = config.model
+    if resuming or settings.init_checkpoint:  # as it is stored, without a download of weights
+        parts = registered_parts()
+        model = to_config(describe_architecture(model, parts), parts)
+    detector = build(model)
+    if settings.init_checkpoint and not resuming:
         _start_from(Path(settings.init_checkpoint), detector, classes)
     student = Student(detector, build(config.method), amp=settings.amp)
     return student.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

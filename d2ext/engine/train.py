@@ -27,6 +27,7 @@ from d2ext.engine.semi_trainer import SemiTrainer
 from d2ext.engine.setup import build_student, check_settings, fit_to_data
 from d2ext.engine.solver import Solver
 from d2ext.engine.validation import Validation
+from d2ext.errors import InputError
 from d2ext.inference.card import ModelCard
 from d2ext.inference.parts import describe_architecture, registered_parts
 
@@ -52,12 +53,15 @@ def train(
     settings = config.train
     check_settings(settings)
     folder = Path(settings.output_dir)
+    if resume and not run_folder.has_checkpoint(folder):
+        logger.info(f"{folder}: has no checkpoint yet, so training starts from the beginning.")
+        resume = False
     if not (resume or overwrite):
         run_folder.check_unused(folder)
 
     data: TrainingData = build(config.data)
     tiling = fit_to_data(config, data)
-    student = build_student(config, data.classes)
+    student = build_student(config, data.classes, resuming=resume)
     detector = student.detector
     teacher = build(config.teacher, detector=detector)
     optimizer = build(config.optimizer, model=student)
@@ -137,13 +141,14 @@ def train(
         clock=clock,
         **settings.checkpointer,
     )
-    resumed = resume and checkpointer.resume()
-    if resume and not resumed:
-        logger.info(f"{folder}: has no checkpoint yet, so training starts from the beginning.")
+    if resume:
+        checkpointer.resume()
+        if clock.finished and not (folder / run_folder.MODEL).exists():
+            raise InputError(f"{folder}: is past step {settings.max_iter}. Raise train.max_iter.")
     trainer = SimpleTrainer(distributed(student, detector.device), semi, optimizer)
-    trainer.register_hooks([*hooks.values(), *build(config.get("hooks", []))])
+    trainer.register_hooks([*hooks.values(), *build(settings.hooks)])
     if comm.is_main_process():
-        if not resumed:
+        if not resume:
             run_folder.clear(folder, results=overwrite)
         run_folder.write_config(folder, config)
         trainer.register_hooks([Monitor(folder=folder, clock=clock, period=settings.log_period)])

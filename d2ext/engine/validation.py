@@ -23,6 +23,8 @@ from d2ext.modeling.detector import Detector
 
 logger = logging.getLogger(__name__)
 
+_MOST_OF_THE_TIME = 0.15  # that validation may take in a timed run
+
 
 class Validation(HookBase):
     """Scores the student and the teacher `count` times, evenly spread and last at the end.
@@ -52,6 +54,7 @@ class Validation(HookBase):
         self._semi, self._evaluator, self._card, self._folder = semi, evaluator, card, folder
         self._clock, self._count, self._few_scenes = clock, max(count, 1), few_scenes
         self._parts, self._best = parts, -1.0
+        self._last_at = 0.0
         self.kept: Scores | None = None
         self.history: list[dict[str, Any]] = []
 
@@ -61,6 +64,10 @@ class Validation(HookBase):
     def after_step(self) -> None:
         clock, semi = self._clock, self._semi
         if int(clock.progress * self._count) == int(self._progress_before * self._count):
+            return
+        too_soon = clock.reserve > _MOST_OF_THE_TIME * (clock.elapsed - self._last_at)
+        if clock.timed and too_soon and not clock.finished:
+            logger.info(f"Step {clock.step}: no validation, which takes {clock.reserve:.0f} s.")
             return
         start = time.monotonic()
         share_buffers(semi.student, semi.teacher)
@@ -72,6 +79,7 @@ class Validation(HookBase):
         else:
             self._save(*networks.popitem(), None)
         clock.reserve = time.monotonic() - start
+        self._last_at = clock.elapsed
 
     def _validate(self, networks: dict[str, Detector]) -> None:
         winner, results = None, {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import shapely
@@ -12,6 +13,7 @@ from d2ext.geometry.iou import Indices, nearby_pairs, paired_iou
 from d2ext.records import Detections, Kind, Objects, Scene
 
 Mask = NDArray[np.bool_]
+Shapes = TypeVar("Shapes", Objects, Detections)
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,10 @@ class Overlaps:
         """Compute exact polygon IoU, or with `envelopes` that of upright envelopes.
 
         A point counts as overlapping the detections that contain it, most of all the one that is
-        centered on it. Detections outside a scene's labeled area are left out.
+        centered on it. What is centered outside a scene's labeled area is left out.
         """
         parts = [_on_labeled_ground(s, results.get(s.name, Detections())) for s in scenes]
-        labels = [scene.objects or Objects() for scene in scenes]
+        labels = [_on_labeled_ground(s, s.objects or Objects()) for s in scenes]
         found, truth = Detections.concatenate(parts), Objects.concatenate(labels)
         found_scenes, truth_scenes = (
             np.repeat(np.arange(len(scenes)), [len(x) for x in each]) for each in (parts, labels)
@@ -87,7 +89,7 @@ class Outcome:
     counted: Mask  # (M,) the objects that must be found
 
 
-def _on_labeled_ground(scene: Scene, found: Detections) -> Detections:
+def _on_labeled_ground(scene: Scene, found: Shapes) -> Shapes:
     if scene.labeled_area is None:
         return found
     return found[shapely.intersects_xy(scene.labeled_area, *found.polygons.mean(axis=1).T)]

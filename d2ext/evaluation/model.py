@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
-from d2ext.data.labels import rename_classes
+from d2ext.data.labels import rename_classes, with_own_names
 from d2ext.errors import InputError
 from d2ext.evaluation.dota import DotaScorer
 from d2ext.evaluation.open_set import OpenSetScorer
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 def evaluate_model(predictor: Predictor, dataset: Dataset, scorer: Scorer | None = None) -> Scores:
     """Predict on the labeled images, and score by the protocol that suits the model."""
     card = predictor.card
-    known = {name: name for name in card.classes} | card.known
+    known = with_own_names(card.known)
     others = [name for name in dataset.classes if name not in known]
     if len(others) == len(dataset.classes):
         raise InputError(

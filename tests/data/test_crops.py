@@ -137,3 +137,21 @@ def test_an_image_confirmed_empty_is_trained_on_and_an_unlabeled_one_is_no_negat
     is_empty = (batch.labeled.images == 77).flatten(1).all(dim=1)
     assert is_empty.any() and not any(len(batch.labeled.instances[i]) for i in is_empty.nonzero())
     assert (batch.unlabeled.weak == 150).all() and not (batch.labeled.images == 150).any()
+
+
+def test_a_point_just_outside_its_image_gets_an_outline(bar):
+    from pwood.watershed import Watershed
+
+    (scene,) = weaken(
+        [Scene("x", bar.image, objects((640.4, -1, 9, 9, 5)))], {Kind.POINT: 1}, seed=0
+    )
+    (outline,) = Canvas(scene, Tiling(256, 0), Watershed()).outlines(
+        open_raster(bar.image), np.array([0])
+    )
+    assert np.ptp(outline, axis=0).min() > 5
+
+
+def test_large_objects_stop_enlarging_and_are_warned_of(bar, caplog):
+    scene = Scene("x", bar.image, objects(*[(9, 9, 16, 8, 0)] * 6, *[(9, 9, 700, 80, 0)] * 4))
+    crop, tiling = Framing().fit([scene], None)
+    assert (crop, tiling.scale) == (320, 1) and "700 px long" in caplog.text

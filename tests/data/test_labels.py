@@ -97,3 +97,12 @@ def test_upgrading_keeps_one_box_per_label_and_fits_it_to_the_label():
     side = np.median(np.sqrt([52 * 14, 32 * 12]))
     expected = [(50, 50, 52, 14), (200, 50, 32, 12), (400, 50, side, side)]
     np.testing.assert_allclose(polygons_to_boxes(sized.objects.polygons)[:, :4], expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_held_out_scenes_have_a_known_object(coast, tmp_path, seed):
+    data = shutil.copytree(coast, tmp_path / "data")
+    for index, path in enumerate(sorted((data / "labelTxt").iterdir())):
+        path.write_text(f"1 1 30 1 30 20 1 20 {'dead' if index < 4 else 'soil'} 0\n")
+    (held,) = prepare_data(train=str(data), known=["dead"], seed=seed).validation
+    assert held.objects.names.tolist() == ["dead"]

@@ -10,7 +10,6 @@ import time
 import pytest
 from detectron2.config import LazyCall
 from detectron2.engine import HookBase
-from omegaconf import open_dict
 from tiny import METHODS, differences, last_state, tiny_config, train_arguments
 
 from d2ext.engine.checkpoint import read_checkpoint
@@ -32,8 +31,7 @@ class Signal(HookBase):
 
 
 def stop_after(config, step, number=signal.SIGINT):
-    with open_dict(config):
-        config.hooks = [LazyCall(Signal)(step=step, number=int(number))]
+    config.train.hooks = [LazyCall(Signal)(step=step, number=int(number))]
     with pytest.raises(KeyboardInterrupt):
         train(config, resume=True)
 
@@ -124,8 +122,7 @@ def test_a_timed_run_resumes_with_the_time_it_had_left(coast, tmp_path, monkeypa
     monkeypatch.setattr("time.monotonic", lambda: TenSecondSteps.now)
     for stop in (2, 0):
         config = tiny_config("pwood", coast, tmp_path, "train.minutes=1", "train.max_iter=999")
-        with open_dict(config):
-            config.hooks = [LazyCall(TenSecondSteps)(), LazyCall(Signal)(step=stop, number=2)]
+        config.train.hooks = [LazyCall(TenSecondSteps)(), LazyCall(Signal)(step=stop, number=2)]
         TenSecondSteps.now += 3600  # the pause does not count
         try:
             train(config, resume=True)
@@ -151,3 +148,27 @@ def test_an_earlier_run_is_not_overwritten_or_resumed_with_other_data(coast, tmp
     train(tiny_config("pwood", coast, tmp_path, "train.max_iter=1"), overwrite=True)
     assert [path.name for path in tmp_path.glob("*.pth")] == ["model_0000000.pth"]
     assert (tmp_path / "notes.txt").exists()
+
+
+def test_sigterm_to_the_whole_group_saves_although_there_are_workers(coast, tmp_path):
+    arguments = train_arguments("pwood", coast, tmp_path, "train.workers=1", "train.max_iter=9999")
+    with subprocess.Popen(
+        [sys.executable, "-m", "d2ext", *arguments], start_new_session=True
+    ) as run:
+        while (
+            not (tmp_path / "metrics.json").exists() or not (tmp_path / "metrics.json").read_text()
+        ):
+            assert run.poll() is None
+            time.sleep(0.05)
+        os.killpg(run.pid, signal.SIGTERM)
+        assert run.wait(60) == 130
+    assert (tmp_path / "last_checkpoint").read_text() >= "model_0000019.pth"
+
+
+@pytest.mark.parametrize("name", ["model/model.json", "config.yaml"])
+def test_a_model_without_checkpoints_and_files_of_others_are_kept(name, coast, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match="--overwrite"):
+        train(tiny_config("pwood", coast, tmp_path), resume=True)
+    assert (tmp_path / name).read_text() == "mine"

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -9,7 +10,6 @@ import torch
 from detectron2.config import LazyCall
 from detectron2.engine import HookBase
 from detectron2.utils.events import EventStorage
-from omegaconf import open_dict
 from tiny import METHODS, last_state, tiny_config, train_arguments
 
 from d2ext.cli import main
@@ -24,8 +24,7 @@ from d2ext.inference.store import read_weights
 
 
 def with_hook(config, hook, **arguments):
-    with open_dict(config):
-        config.hooks = [LazyCall(hook)(**arguments)]
+    config.train.hooks = [LazyCall(hook)(**arguments)]
     return config
 
 
@@ -201,13 +200,17 @@ def test_two_ranks_one_with_only_empty_images(method, coast, tmp_path, capsys):
         capture_output=True,
         text=True,
         timeout=300,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Wrote") == 1 and len(list(folder.glob("events.*"))) == 1
     first, second = (torch.load(f"{script}.{rank}") for rank in (0, 1))
     assert all(first[key].equal(second[key]) for key in first)
 
-    assert main(["evaluate", str(folder / "model"), "--data", str(coast), "--json"]) == 0
+    assert (
+        main(["evaluate", str(folder / "model"), "--data", str(coast), "--json", "--device=cpu"])
+        == 0
+    )
     two_ranks = read_card(folder / "model").training["validation"]["AP50"]
     assert two_ranks > 0
     assert json.loads(capsys.readouterr().out)["AP50"] == pytest.approx(two_ranks, abs=0.01)
@@ -219,3 +222,21 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def test_slow_validation_leaves_a_timed_run_its_time(coast, tmp_path, monkeypatch):
+    now, real = [1.0], validation.predict_and_score
+
+    class Steps(HookBase):
+        def before_step(self):
+            now[0] += 15
+
+    def slowly(*arguments):
+        now[0] += 100
+        return real(*arguments)
+
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    monkeypatch.setattr(validation, "predict_and_score", slowly)
+    config = tiny_config("pwood", coast, tmp_path, "train.minutes=15", "train.validations=5")
+    assert read_card(train(with_hook(config, Steps))).training["step"] > 30
+    assert now[0] < 16 * 60

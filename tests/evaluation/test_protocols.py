@@ -78,7 +78,10 @@ def test_detections_on_unlabeled_ground_are_not_false():
     detections = found([spot(5), spot(0)], [0.9, 0.8])
     assert score(truth([spot(0)]), detections).ap50 == 50
     assert (
-        score(truth([spot(0)]), detections, labeled_area=shapely.box(-20, -20, 99, 20)).ap50 == 100
+        score(
+            truth([spot(0), spot(5)]), detections, labeled_area=shapely.box(-20, -20, 99, 20)
+        ).ap50
+        == 100
     )
 
 
