@@ -105,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
             draw_overview(overview, results)
             print(f"Picture: {overview}")
     if not (unreadable and results):  # else a run with the repaired files need not start over
-        shutil.rmtree(work_folder(args.output))
+        shutil.rmtree(work_folder(args.output), ignore_errors=True)
     return 1 if failures else 0
 
 

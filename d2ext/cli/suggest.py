@@ -52,5 +52,5 @@ def run(args: argparse.Namespace) -> int:
             print(f"Wrote {counted(len(tiles), 'tile')} with {drafts} to {args.output / 'images'}.")
         if len(tiles) < args.count:
             print(f"The model doubts nothing on {'the other' if tiles else 'the'} unlabeled tiles.")
-    shutil.rmtree(work_folder(args.output))
+    shutil.rmtree(work_folder(args.output), ignore_errors=True)
     return 1 if failures else 0

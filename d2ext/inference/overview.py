@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -65,9 +66,10 @@ def _draw_panel(axes: Axes, result: Result, side: int, colors: dict[str, object]
     for name, color in colors.items():
         polygons = result.found.polygons[result.found.names == name]
         tiny = np.ptp(polygons, axis=1).max(axis=1) * scale < _MIN_SIDE
-        style = {"facecolors": "none", "edgecolors": [color], "linewidths": 1}
+        style: dict[str, Any] = {"facecolors": "none", "edgecolors": [color], "linewidths": 1}
         axes.add_collection(PolyCollection(list(polygons[~tiny]), **style))
-        axes.scatter(*polygons[tiny].mean(axis=1).T, s=_MIN_SIDE**2, **style)
+        x, y = polygons[tiny].mean(axis=1).T
+        axes.scatter(x, y, s=_MIN_SIDE**2, **style)
 
 
 def _printable(text: str) -> str:

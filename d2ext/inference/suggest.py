@@ -74,6 +74,11 @@ def choose_tiles(
             1 - _SAME_IMAGE_DISCOUNT
         )
         rule_out(own, frames[best])
+        if on_globe((info := results[owner[best]].info).crs):  # other mosaics may show it too
+            picked = [(replace(tiles[best].source, labeled_area=frames[best]), info)]
+            for number, result in enumerate(results):
+                for ground in _labeled_ground(result, picked):
+                    rule_out(np.flatnonzero((owner == number) & (worth > 0)), ground)
     return chosen
 
 

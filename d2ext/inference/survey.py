@@ -7,6 +7,7 @@ file for each that is done. The first process collects them.
 import hashlib
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from d2ext import __version__
 from d2ext.atomic import atomic_output
 from d2ext.errors import InputError
 from d2ext.formats.text import counted
@@ -29,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_SCALE = 16
 _POLL_SECONDS = 0.2
-_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} to go"
+_BAR = "Predicting: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} to go"
 
 
 @dataclass(frozen=True)
@@ -96,21 +98,30 @@ def survey(
     """
     process = process or Process()
     work.mkdir(parents=True, exist_ok=True)
-    jobs = list(_jobs(scenes, work, f"{predictor.card.to_json()}{min_score}{settings}"))
+    jobs = list(
+        _jobs(scenes, work, f"{__version__}{predictor.card.to_json()}{min_score}{settings}")
+    )
     own = _share(jobs, process)
     if resumed := [job for job in own if job.done.exists() or job.journal.exists()]:
         logger.info(
             f"Resuming: an earlier run did all or part of {counted(len(resumed), 'image')}."
         )
     own = [job for job in own if not job.is_settled()]
-    total = sum(job.pixels for job in own)
-    with tqdm(total=total, desc="Predicting", bar_format=_BAR, leave=False, disable=None) as bar:
+    with _progress_bar(sum(job.pixels for job in own)) as bar:
         for job in own:
             try:
                 _predict(predictor, job, min_score, bar)
             except InputError:
                 job.handed_over.touch()
     return _collect(predictor, jobs, min_score) if process.rank == 0 else ([], [])
+
+
+def _progress_bar(pixels: int) -> "tqdm[Any]":
+    seconds = 0.2 if sys.stderr.isatty() else 60  # a log file gets one update a minute
+    # Left to choose `miniters`, the bar would freeze after a leap over nodata.
+    return tqdm(
+        total=pixels, bar_format=_BAR, leave=False, miniters=1, mininterval=seconds, delay=seconds
+    )
 
 
 def _jobs(scenes: Sequence[Scene], work: Path, settings: str) -> Iterator[_Job]:

@@ -17,6 +17,10 @@ class Blocks:
         self._file = file
         self._bands = bands if file.interleaving == Interleaving.band else bands[:1]
         self.height, self.width = file.block_shapes[0]
+        rows, columns = self._shape = -(-file.height // self.height), -(-file.width // self.width)
+        if not (self._exists(0, 0, bands[:1]) or self._exists(rows - 1, columns - 1, bands[-1:])):
+            # Blocks also seem absent if the file ends within their index. Then reading one fails.
+            file.read(window=TiffWindow(file.width - 1, file.height - 1, 1, 1))
 
     def any_in(self, window: TiffWindow) -> bool:
         top, left = max(window.row_off, 0), max(window.col_off, 0)
@@ -34,13 +38,19 @@ class Blocks:
             yield [self._file.block_window(1, *cell) for cell in cells[np.sort(order[start:end])]]
             start, end = end, end * 4
 
+    def _exists(self, row: int, column: int, bands: Sequence[int]) -> bool:
+        tag = f"BLOCK_OFFSET_{column}_{row}"
+        offsets = [self._file.get_tag_item(tag, "TIFF", band) for band in bands]
+        if "0" in offsets:  # GDAL would read the header as pixels
+            raise OSError("its index of blocks is incomplete")
+        return any(offsets)
+
     @cached_property
     def _stored(self) -> NDArray[np.bool_]:
         file = self._file
-        stored = np.zeros((-(-file.height // self.height), -(-file.width // self.width)), bool)
+        stored = np.zeros(self._shape, bool)
         for row, column in np.ndindex(stored.shape):
-            tag = f"BLOCK_OFFSET_{column}_{row}"
-            stored[row, column] = any(file.get_tag_item(tag, "TIFF", b) for b in self._bands)
+            stored[row, column] = self._exists(row, column, self._bands)
         # GDAL shows a file of one huge strip as single rows, and knows no offsets for those.
         if self.height == 1 and stored[0, 0] and not stored[file.count :].any():
             stored[:] = True

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import cv2
 import numpy as np
+import rasterio
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
@@ -20,6 +21,7 @@ from d2ext.raster.windows import Window
 Pixels = NDArray[np.uint8]  # (H, W, 3), RGB
 
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
+_SPECK = np.ones((7, 7), np.uint8)
 _SAMPLE_BLOCKS = 128
 _SAMPLES_PER_BLOCK = 4096
 
@@ -75,7 +77,8 @@ class Raster(ABC):
 
 def open_raster(path: Path, scale: float = 1.0) -> Raster:
     """Open an image. A TIFF is read by window; other formats are decoded once."""
-    return _Tiff(path, scale) if is_tiff(path) else _InMemory(path, _decode(path), scale)
+    with reading(path), rasterio.Env():
+        return _Tiff(path, scale) if is_tiff(path) else _InMemory(path, _decode(path), scale)
 
 
 def array_raster(image: NDArray[Any], scale: float = 1.0) -> Raster:
@@ -91,7 +94,7 @@ def array_raster(image: NDArray[Any], scale: float = 1.0) -> Raster:
 
 def _decode(path: Path) -> Pixels:
     info = describe(path)
-    with reading(path), Image.open(path) as photo:
+    with Image.open(path) as photo:
         if "exif" in photo.info:
             ImageOps.exif_transpose(photo, in_place=True)
         if info.dtype != "uint8":
@@ -140,21 +143,22 @@ class _Tiff(Raster):
             self._bands = [tags.index(color) + 1 for color in _RGB]
         else:
             self._bands = [1, 2, 3] if file.count >= 3 else [1]
+        # First, because once GDAL has looked for a mask it no longer reports a broken index.
+        self._blocks = Blocks(file, self._bands)
         self._palette = None
         if tags[0] == ColorInterp.palette:
             self._palette = np.array([rgba[:3] for rgba in file.colormap(1).values()], np.uint8)
         # GDAL's mask ignores an alpha band if the file has nodata too, or more than four bands.
         self._alpha = tags.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in tags else None
         self._has_mask = file.mask_flag_enums[self._bands[0] - 1] == [MaskFlags.per_dataset]
-        self._blocks = Blocks(file, self._bands)
         self.striped = self._blocks.width >= file.width
         self._white = 255.0
         if file.dtypes[0] != "uint8" and self._palette is None:
-            with reading(path):
-                self._white = _white_level(self._sample())
+            self._white = _white_level(self._sample())
 
     def stores(self, window: Window) -> bool:
-        return self._blocks.any_in(TiffWindow(*(value / self.scale for value in window)))
+        with reading(self.path):
+            return self._blocks.any_in(TiffWindow(*(value / self.scale for value in window)))
 
     def _read_inside(self, window: Window) -> Pixels:
         if self.scale == 1:
@@ -203,6 +207,9 @@ class _Tiff(Raster):
         if file.nodata is not None:
             # A pixel is missing only if all its bands are: one band can equal nodata by chance.
             present = (values != file.nodata).any(axis=0)
+            if file.nodata == 255 and values.dtype == np.uint8:
+                # Overexposed specks are as white as the collar, and dead crowns have many.
+                present = cv2.morphologyEx(present.view(np.uint8), cv2.MORPH_CLOSE, _SPECK) > 0
             valid = present if valid is None else valid & present
         return values.transpose(1, 2, 0), valid
 

@@ -57,10 +57,14 @@ def read_ahead(items: Iterator[Item], depth: int) -> Iterator[Iterator[Item]]:
     """Compute the next `depth` items in a thread, which has stopped when the block is left."""
     thread = ThreadPoolExecutor(1)
 
+    def fetch() -> Item | None:
+        with rasterio.Env():  # in a thread without one, GDAL prints its errors itself
+            return next(items, None)
+
     def results() -> Iterator[Item]:
-        pending = deque(thread.submit(next, items, None) for _ in range(depth))
+        pending = deque(thread.submit(fetch) for _ in range(depth))
         while (item := pending.popleft().result()) is not None:
-            pending.append(thread.submit(next, items, None))
+            pending.append(thread.submit(fetch))
             yield item
 
     try:

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import zipfile
 from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -376,6 +378,16 @@ def test_a_killed_run_resumes_and_gives_the_same_result(model):
     assert model.network.tiles == total - 64  # one batch was done
     assert Path("a.csv").read_bytes() == Path("whole.csv").read_bytes()
     assert not list(Path().glob(".*"))
+
+
+def test_a_terminal_shows_the_time_to_go(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr("tqdm.std.time", count().__next__)  # each look at the clock takes a second
+    write_mosaics()
+    predict("in", "--output", "a.csv")
+    updates = re.findall(r"(\d+)%.*? so far, \d+:\d+ to go", capsys.readouterr().err)
+    shares = list(map(int, updates))
+    assert len(set(shares)) > 2 and shares == sorted(shares) and shares[-1] == 100
 
 
 def test_work_under_other_settings_is_not_resumed():

@@ -69,6 +69,12 @@ def test_a_second_round_leaves_out_the_first(suffix):
     assert suggest(image, "two", "--exclude", "one") == [8]
 
 
+def test_ground_in_two_mosaics_is_suggested_once():
+    for name in "ab":
+        write_tiff(Path(f"in/{name}.tif"), strip(c2=[DOUBTFUL] * 2, c8=[DOUBTFUL]))
+    assert suggest("in", "out") == [2, 8]
+
+
 def test_labeled_images_are_left_out(capsys):
     Path("in").mkdir()
     Image.fromarray(strip(c2=[DOUBTFUL])).save("in/a.png")

@@ -57,12 +57,12 @@ def sparse(model, images, folder):
         path, start = write_mosaic(folder / f"{layout}.tif", pixels, FULL_SIZE, layout), time.time()
         output = path.with_suffix(".csv")
         subprocess.run([sys.executable, "-m", "d2ext", "predict", model, path, "--output", output])
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
         with output.open(encoding="utf-8-sig") as file:
             found = np.array([(row["x"], row["y"]) for row in csv.DictReader(file)], float)
         meters = np.linalg.norm(found[:, None] - expected, axis=2).min(axis=1)
         print(
-            f"{layout}: {time.time() - start:.0f} s, peak so far {peak:.2f} GB; {len(found)} found, "
+            f"{layout}: {time.time() - start:.0f} s, peak {peak:.2f} GB; {len(found)} found, "
             f"{len(expected)} in the corner alone, median distance {np.median(meters):.3f} m"
         )
 
@@ -92,13 +92,13 @@ def dense(model, images, folder):
 
 
 def shift(model, images, _):
-    predictor, pixels = d2ext.load_model(model), collage(images, 6080)
+    predictor, pixels = d2ext.load_model(model), collage(images, 7296)
+    cuts = sorted([0.45, 0.5, 0.55, 0.6, 0.7, predictor.card.score_threshold])
+    print("score cuts:", cuts)
     for offset in (0, 45, 90, 135):
         shifted = np.pad(pixels, [(offset, 0), (offset, 0), (0, 0)])
-        names, counts = np.unique(predictor.predict(shifted).names, return_counts=True)
-        print(
-            f"grid shifted by {offset} px: {dict(zip(names.tolist(), counts.tolist(), strict=True))}"
-        )
+        scores = predictor.predict(shifted, min_score=0.15).scores
+        print(f"grid shifted by {offset} px:", (scores[:, None] >= cuts).sum(axis=0))
 
 
 def export(model, images, folder):

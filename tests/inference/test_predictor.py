@@ -6,6 +6,7 @@ import rasterio
 from inference.blobs import BLUE, blob_model, envelopes, forest, grid, paint_turned, write_tiff
 from PIL import ExifTags, Image
 
+from d2ext.errors import InputError
 from d2ext.geometry.boxes import boxes_to_polygons, polygons_to_boxes
 from d2ext.geometry.iou import pairwise_iou
 from d2ext.inference import predictor
@@ -105,6 +106,23 @@ def test_the_far_corner_of_a_full_size_sparse_bigtiff(tmp_path, layout):
     found = model.predict(tmp_path / "a.tif")
     assert envelopes(found.moved(shift=(300 - width, 200 - height))) == TREES
     assert model.network.tiles <= 4
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "layout", [dict(tiled=True, blockxsize=16, blockysize=16), dict(blockysize=1)]
+)
+@pytest.mark.parametrize("compress", ["none", "deflate"])
+def test_a_truncated_mosaic_is_reported(tmp_path, capfd, layout, compress):
+    path = write_tiff(
+        tmp_path / "a.tif", forest(300, 200), crs=None, bigtiff="yes", compress=compress, **layout
+    )
+    content = path.read_bytes()
+    for length in [*range(0, 2000, 100), len(content) // 2, len(content) - 20]:
+        path.write_bytes(content[:length])
+        with pytest.raises(InputError, match=r"a.tif: cannot read"):
+            blob_model().predict(path)
+    assert not capfd.readouterr().err
 
 
 def test_a_journal_cut_at_any_byte_resumes_to_the_same_result(tmp_path, monkeypatch):
