@@ -1,5 +1,7 @@
 """What every run has, whatever its method. Times are shares of the run, from 0 to 1."""
 
+from typing import Any
+
 from detectron2.config import LazyCall as L
 from detectron2.solver import WarmupParamScheduler
 from fvcore.common.param_scheduler import CosineParamScheduler
@@ -25,7 +27,7 @@ data = L(prepare_data)(
 # Training fills these in from the data. Set them yourself only to build a model without data.
 fitted = dict(classes=["object"], num_classes=1, crop=256, most_objects=1)
 
-train = dict(
+train: dict[str, Any] = dict(
     output_dir="output/run",
     init_checkpoint=None,  # a model folder to start from
     max_iter=4000,

@@ -9,7 +9,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "reading labels", "Only needed where a message asks for them."
     )
-    group.add_argument("--format", help="dota, voc, yolo, coco, csv or vector")
+    group.add_argument("--format", help="dota, voc, yolo, coco, csv, vector or review")
     group.add_argument(
         "--images", type=Path, metavar="PATH", help="the images, if not with the labels"
     )

@@ -24,7 +24,7 @@ from d2ext.atomic import atomic_output
 from d2ext.errors import InputError
 from d2ext.formats.manifest import MANIFEST, write_manifest
 from d2ext.formats.text import counted, some
-from d2ext.formats.write import safe_stems, refuse_existing, write_dataset
+from d2ext.formats.write import refuse_existing, safe_stems, write_dataset
 from d2ext.geometry.boxes import Floats, envelopes_to_polygons, polygons_to_envelopes, signed_areas
 from d2ext.geometry.iou import Indices, intersection_areas, nearby_pairs
 from d2ext.raster.info import ImageInfo, describe

@@ -49,7 +49,7 @@ def fit_to_data(config: DictConfig, data: TrainingData) -> Tiling:
     fitted["most_objects"] = most_objects(data.labeled, tiling, crop)
     for key, value in fitted.items():
         set_value(config, f"fitted.{key}", value)
-    kinds = " and ".join(kind.name.lower() for kind in sorted(data.kinds))
+    kinds = "/".join(kind.name.lower() for kind in sorted(data.kinds))
     logger.info(
         f"Training on {len(data.labeled)} labeled images ({count_objects(data.labeled)} {kinds} "
         f"labels of {', '.join(data.classes)}) and {len(data.unlabeled)} unlabeled ones; "

@@ -149,7 +149,7 @@ def predict_and_score(
     evaluator.reset()
     for scene in evaluator.scenes[comm.get_rank() :: comm.get_world_size()]:
         assert scene.image is not None
-        found = predictor.predict(scene.image, min_score=LOWEST_SCORE)
+        found = predictor.predict(scene.image, min_score=LOWEST_SCORE, area=scene.labeled_area)
         evaluator.process([{"image_id": scene.name}], [{"detections": found}])
     detector.train(was_training)
     return evaluator.scores()

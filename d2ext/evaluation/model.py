@@ -33,7 +33,7 @@ def evaluate_model(predictor: Predictor, dataset: Dataset, scorer: Scorer | None
         logger.info(f"The model does not know {', '.join(others)}: these objects {fate}.")
     scenes = rename_classes([scene for scene in _labeled(dataset) if scene.image], known)
     results = {
-        scene.name: predictor.predict(scene.image, min_score=LOWEST_SCORE)
+        scene.name: predictor.predict(scene.image, min_score=LOWEST_SCORE, area=scene.labeled_area)
         for scene in tqdm(scenes, desc="Predicting", unit="image", leave=False, disable=None)
         if scene.image
     }

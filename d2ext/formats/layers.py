@@ -15,13 +15,13 @@ import shapely
 from numpy.typing import NDArray
 from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
-from rasterio.transform import Affine
 
 from d2ext.errors import InputError
 from d2ext.formats.source import Source
 from d2ext.formats.text import check_size, read_head, read_text
 from d2ext.geometry.boxes import Floats, envelopes_to_polygons, polygons_to_envelopes
 from d2ext.raster.info import ImageInfo, is_tiff
+from d2ext.raster.placement import apply_affine
 
 SUFFIXES = (".gpkg", ".shp", ".geojson", ".json")
 
@@ -52,7 +52,7 @@ class Layer:
         def convert(points: Floats) -> Floats:
             if self.is_reprojected(raster):
                 points = np.column_stack(rasterio.warp.transform(self.crs, raster.crs, *points.T))
-            return _apply(to_pixels, points)
+            return apply_affine(to_pixels, points)
 
         try:
             # Ground far from a raster can lie outside what its projection covers.
@@ -76,18 +76,13 @@ class Layer:
     def _footprint(self, raster: ImageInfo) -> shapely.Geometry:
         """Return an upright box around a raster, in the layer's CRS."""
         frame = envelopes_to_polygons(np.array([0.0, 0.0, raster.width, raster.height]))
-        bounds = polygons_to_envelopes(_apply(raster.transform, frame))
+        bounds = polygons_to_envelopes(apply_affine(raster.transform, frame))
         if self.is_reprojected(raster):
             bounds = rasterio.warp.transform_bounds(raster.crs, self.crs, *bounds)
         west, south, east, north = bounds
         if west > east:  # across the 180th meridian
             west, east = -180, 180
         return shapely.box(west, south, east, north)
-
-
-def _apply(transform: Affine, points: Floats) -> Floats:
-    matrix = np.reshape(transform[:6], (2, 3))
-    return points @ matrix[:, :2].T + matrix[:, 2]
 
 
 def is_vector_file(path: Path) -> bool:

@@ -1,11 +1,12 @@
 """Detection in images of any size, by overlapping tiles. It needs no PyTorch itself."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 
 from d2ext.geometry.boxes import boxes_to_polygons
@@ -43,6 +44,7 @@ class Predictor:
         image: str | Path | NDArray[Any],
         *,
         min_score: float | None = None,
+        area: shapely.Geometry | None = None,
         journal: Journal | None = None,
         progress: Callable[[float], object] = lambda _: None,
     ) -> Detections:
@@ -51,6 +53,7 @@ class Predictor:
         Args:
             image: An image file of any size, or an (H, W, 3) RGB array.
             min_score: By default, the threshold that was best in validation.
+            area: If given, in pixels, only the tiles that touch it are looked at.
             journal: Where finished tiles are recorded, and taken from.
             progress: Is told the share of the image that is done, from 0 to 1.
         """
@@ -58,6 +61,10 @@ class Predictor:
         min_score = card.score_threshold if min_score is None else min_score
         with small_cache(), self._open(image) as raster:
             windows = plan_windows(raster.width, raster.height, tiling.size, tiling.overlap)
+            if area is not None:
+                extents = np.array([(x, y, x + w, y + h) for x, y, w, h in windows]) / raster.scale
+                touching = shapely.intersects(area, shapely.box(*extents.T))
+                windows = list(compress(windows, touching)) or windows[:1]
             done = journal.recover() if journal else []
             start = done[-1][0] + 1 if done else 0
             with read_ahead(self._batches(raster, windows, start), _BATCHES_AHEAD) as batches:

@@ -21,15 +21,15 @@ def on_globe(crs: CRS | None) -> bool:
 
 def to_map(points: Floats, image: ImageInfo, crs: CRS | None = None) -> Floats:
     """Map (..., 2) pixels to `crs`, or else the image's own. Without a place they stay pixels."""
-    return reproject(_apply(image.transform or Affine.identity(), points), image.crs, crs)
+    return reproject(apply_affine(image.transform or Affine.identity(), points), image.crs, crs)
 
 
 def to_pixels(points: Floats, image: ImageInfo) -> Floats:
     """Undo `to_map`, for points in the image's own CRS."""
-    return _apply(~(image.transform or Affine.identity()), points)
+    return apply_affine(~(image.transform or Affine.identity()), points)
 
 
-def _apply(transform: Affine, points: Floats) -> Floats:
+def apply_affine(transform: Affine, points: Floats) -> Floats:
     return points @ np.array(transform.column_vectors[:2]) + transform.column_vectors[2]
 
 

@@ -17,7 +17,7 @@ from d2ext.inference.card import read_card
 from d2ext.inference.store import read_weights
 from d2ext.records import Kind
 
-_FINDS_SOMETHING = ["model.proposal_generator.min_probability=0.0", "optimizer.lr=0.01"]
+_FINDS_SOMETHING = ["dataloader.labeled=6", "optimizer.lr=0.01", "train.validations=1"]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def run(coast, tmp_path_factory):
     )
     script = Path(__file__).parents[2] / "tools/train_net.py"
     options = ["--config-file", folder / "mine.py", "--num-gpus", "1", "--output", folder]
-    command = [sys.executable, script, *options, f"data.train={coast}", "train.max_iter=60"]
+    command = [sys.executable, script, *options, f"data.train={coast}", "train.max_iter=200"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr and len(result.stderr.splitlines()) < 10
@@ -49,7 +49,7 @@ def test_evaluate_eval_only_and_score_agree(run, coast, tmp_path, capsys):
     evaluated = json.loads(
         output_of(capsys, "evaluate", run / "model", "--data", coast, "--json", "--report", page)
     )
-    assert evaluated["AP50"] > 0 and "Confusion matrix" in page.read_text()
+    assert evaluated["AP50"] > 10 and "Confusion matrix" in page.read_text()
     options = ["--config-file", run / "mine.py", "--output", run, "--val", coast]
     assert f"{evaluated['AP50']:.2f}" in output_of(capsys, "train", *options, "--eval-only")
 
@@ -84,6 +84,7 @@ def test_the_model_works_with_detectron2s_own_tools(run, coast):
     ]
     evaluator = DotaEvaluator(scenes=dataset.scenes, classes=card.classes)
     expected = evaluate_model(Predictor(TorchNetwork(detector, amp=False), card), dataset).ap50
+    assert expected > 10
     assert inference_on_dataset(detector, loader, evaluator)["bbox"]["AP50"] == pytest.approx(
         expected, abs=0.5
     )

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import rasterio
+import shapely
 from inference.blobs import BLUE, blob_model, envelopes, forest, grid, paint_turned, write_tiff
 from PIL import ExifTags, Image
 
@@ -173,3 +174,9 @@ def test_augmentation_averages_scores_over_all_views():
         [230 / 255 / 4]
     )
     assert not len(model.predict(forest(128, 128)))
+
+
+def test_only_the_tiles_that_touch_an_area_are_looked_at():
+    model = blob_model()
+    found = model.predict(forest(300, 200, TREES), area=shapely.box(0, 0, 50, 50))
+    assert envelopes(found) == TREES[:2] and model.network.tiles == 1
