@@ -14,7 +14,7 @@ from d2ext.geometry.boxes import Floats, upright
 from d2ext.geometry.iou import Indices
 from d2ext.inference.results import Result
 from d2ext.raster.info import ImageInfo, describe
-from d2ext.raster.placement import WGS84, on_globe, to_map, to_pixels
+from d2ext.raster.placement import may_touch, on_globe, to_map, to_pixels
 from d2ext.records import UNKNOWN, Detections, Kind, Objects, Scene
 
 _MAX_OVERLAP = 0.25  # share of a tile that may be labeled, or suggested, already
@@ -116,7 +116,7 @@ def _labeled_ground(
         area = scene.labeled_area or shapely.box(0, 0, info.width, info.height)
         points = shapely.get_coordinates(area)
         if on_globe(info.crs) and on_globe(result.info.crs):
-            if not _may_touch(info, result.info):
+            if not may_touch(info, result.info):
                 continue
             points = to_pixels(to_map(points, info, result.info.crs), result.info)
         elif scene.origin and scene.origin.scene == result.name:
@@ -124,14 +124,3 @@ def _labeled_ground(
         elif scene.image.name != result.image.name or not scene.image.samefile(result.image):
             continue
         yield shapely.make_valid(shapely.set_coordinates(area, points))
-
-
-def _may_touch(first: ImageInfo, second: ImageInfo) -> bool:
-    """Compare in degrees, since ground far from an image can lie outside its projection."""
-    if first.crs == second.crs:
-        return True
-    outlines = (
-        shapely.polygons(to_map(upright(np.array([[0.0, 0.0], [i.width, i.height]])), i, WGS84))
-        for i in (first, second)
-    )
-    return bool(shapely.intersects(*outlines))

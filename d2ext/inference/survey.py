@@ -24,7 +24,7 @@ from d2ext.formats.text import counted
 from d2ext.inference.journal import Journal, read_columns, write_columns
 from d2ext.inference.predictor import Predictor
 from d2ext.inference.results import Result
-from d2ext.raster.info import describe
+from d2ext.raster.info import describe, reading
 from d2ext.records import Scene
 
 logger = logging.getLogger(__name__)
@@ -154,6 +154,8 @@ def _predict(predictor: Predictor, job: _Job, min_score: float, bar: "tqdm[Any]"
     def advance(share: float) -> None:
         bar.update(before + int(share * job.pixels) - bar.n)
 
+    with reading(job.image):
+        job.name.encode()  # every output holds the name as UTF-8
     resolution = describe(job.image).resolution
     if (scale := predictor.card.tiling.scale_for(resolution)) > _MAX_SCALE:
         raise InputError(

@@ -1,6 +1,7 @@
 """What an image's header says, without decoding its pixels."""
 
 import math
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -64,6 +65,9 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except Image.DecompressionBombError as error:
         raise _too_large(path) from error
+    except UnicodeEncodeError as error:  # GDAL takes only UTF-8 paths
+        shown = os.fsencode(path.absolute()).decode(errors="backslashreplace")
+        raise InputError(f"{shown}: this path is not UTF-8. Rename the file or folder.") from error
     except (OSError, RasterioError, SyntaxError) as error:
         cause = error.__cause__ or error
         raise InputError(f"{path}: cannot read this image ({cause}). Replace it.") from error

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 import rasterio.warp
+import shapely
 from rasterio.crs import CRS
 from rasterio.transform import Affine
 
-from d2ext.geometry.boxes import Floats, polygons_to_boxes
+from d2ext.geometry.boxes import Floats, polygons_to_boxes, upright
 from d2ext.raster.info import ImageInfo
 
 with rasterio.Env():  # tells PROJ where its database is
@@ -39,6 +40,17 @@ def reproject(points: Floats, source: CRS | None, target: CRS | None) -> Floats:
         return points
     moved = rasterio.warp.transform(source, target, *points.reshape(-1, 2).T)
     return np.column_stack(moved).reshape(points.shape)
+
+
+def may_touch(first: ImageInfo, second: ImageInfo) -> bool:
+    """Tell whether two images' frames meet on the map."""
+    # Degrees, since ground far from an image can lie outside its projection.
+    crs = None if first.crs == second.crs else WGS84
+    outlines = (
+        shapely.polygons(to_map(upright(np.array([[0.0, 0.0], [i.width, i.height]])), i, crs))
+        for i in (first, second)
+    )
+    return bool(shapely.intersects(*outlines))
 
 
 def ground_measures(polygons: Floats, image: ImageInfo) -> Floats:
