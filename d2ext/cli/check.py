@@ -18,7 +18,7 @@ _SHEET_SUFFIXES = (".png", ".jpg", ".jpeg")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "data", type=Path, metavar="DATA", help="a folder or file of labels, or an image"
+        "data", metavar="DATA", help="a folder or file of labels, an image, or a catalog name"
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
@@ -34,11 +34,11 @@ def run(args: argparse.Namespace) -> None:
     from d2ext.atomic import atomic_output
     from d2ext.data.check import check_dataset
     from d2ext.data.contact_sheet import draw_contact_sheet
-    from d2ext.formats import load_dataset
+    from d2ext.data.sources import load_source
 
     if args.sheet and (args.sheet.exists() or args.sheet.suffix.lower() not in _SHEET_SUFFIXES):
         raise InputError(f"{args.sheet}: give --sheet the name of a new .png or .jpg file.")
-    dataset = load_dataset(args.data, **data_options(args))
+    dataset = load_source(args.data, **data_options(args))
     report = check_dataset(dataset, decode=args.decode)
     findings = {"notes": dataset.notes, "warnings": report.warnings, "errors": report.errors}
     if args.json:

@@ -5,11 +5,14 @@ OUT gets the labels and a copy of the images. Notes say what the format cannot h
 
 import argparse
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from d2ext.cli.data_options import add_data_options, data_options
 
 logger = logging.getLogger(__name__)
+
+_FIRST_ID = {"coco": 1, "yolo": 0, "yolo-obb": 0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("dota", "coco", "voc", "yolo", "yolo-obb"),
         help="the format to write",
     )
+    parser.add_argument(
+        "--classes",
+        nargs="+",
+        metavar="NAME",
+        help="all classes in the order of their ids, so that several splits get the same ones",
+    )
     parser.add_argument("--labels-only", action="store_true", help="do not copy the images")
     parser.add_argument(
         "--model", type=Path, help="turn horizontal boxes and points into rotated boxes with it"
@@ -34,8 +43,8 @@ def run(args: argparse.Namespace) -> None:
     from d2ext.data.sources import load_source
     from d2ext.errors import InputError
     from d2ext.formats import write_dataset
-    from d2ext.formats.text import counted
-    from d2ext.formats.write import refuse_existing
+    from d2ext.formats.text import counted, some
+    from d2ext.formats.write import refuse_existing, refuse_partly_labeled
 
     refuse_existing(args.out)
     dataset = load_source(args.data, **data_options(args))
@@ -44,6 +53,11 @@ def run(args: argparse.Namespace) -> None:
     labeled = [scene.objects for scene in dataset.scenes if scene.objects is not None]
     if not labeled:
         raise InputError(f"{args.data}: has no labels to convert. `d2ext check` shows what it has.")
+    refuse_partly_labeled(dataset)
+    if args.classes:
+        if unlisted := [name for name in dataset.classes if name not in args.classes]:
+            raise InputError(f"{args.data}: also has {some(unlisted)}. Add that to --classes.")
+        dataset = replace(dataset, classes=tuple(dict.fromkeys(args.classes)))
     if args.model:
         from d2ext.inference.loading import load_model
         from d2ext.inference.upgrade import upgrade_dataset
@@ -53,3 +67,8 @@ def run(args: argparse.Namespace) -> None:
         logger.warning(note)
     objects, images = counted(sum(map(len, labeled)), "object"), counted(len(labeled), "image")
     print(f"Converted {objects} on {images} from {dataset.format} to {args.to}, in {args.out}.")
+    if args.to in _FIRST_ID:
+        ids = enumerate(dataset.classes, _FIRST_ID[args.to])
+        print(f"Class ids: {', '.join(f'{number} {name}' for number, name in ids)}.")
+        if not args.classes:
+            print("Another split gets other ids if its classes differ. --classes fixes them.")

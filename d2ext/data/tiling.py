@@ -6,11 +6,13 @@ pixels alone which tiles to keep, so that choice cannot reveal labels that a spl
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from pathlib import Path
+from threading import Lock
 
 import cv2
 import numpy as np
@@ -22,7 +24,8 @@ from tqdm import tqdm
 
 from d2ext.atomic import atomic_output
 from d2ext.errors import InputError
-from d2ext.formats.manifest import MANIFEST, write_manifest
+from d2ext.formats.images import list_files
+from d2ext.formats.manifest import MANIFEST, foreign_files, write_manifest
 from d2ext.formats.text import counted, some
 from d2ext.formats.write import refuse_existing, safe_stems, write_dataset
 from d2ext.geometry.boxes import Floats, envelopes_to_polygons, polygons_to_envelopes, signed_areas
@@ -36,6 +39,7 @@ _ROUNDING = 1e-6
 _MAX_OPEN_SCENES = 4  # a PNG scene is decoded whole, and can take gigabytes
 # GDAL would fill 5% of the memory. This holds one row of tiles of a TIFF 120,000 px wide.
 _GDAL_CACHE_BYTES = 384 * 2**20
+_ONE_STRIPED_SCENE = Lock()  # several would push each other's rows out of that cache
 _PNG_STORED = (cv2.IMWRITE_PNG_COMPRESSION, 0, cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_NONE)
 
 
@@ -133,7 +137,7 @@ def tile_dataset(
 
     Args:
         to: The label format, as for `write_dataset`.
-        overwrite: Replace `out` if it is an earlier folder of tiles.
+        overwrite: Replace `out` if it is an earlier folder of tiles, and holds nothing else.
     """
     _check_output(dataset, out, overwrite)
     planned = plan_tiles(dataset.scenes, rules)
@@ -145,12 +149,19 @@ def tile_dataset(
                 "little entropy. Lower --min-entropy, or add --keep-blank."
             )
         notes = list(_omissions(dataset.scenes, planned, tiles))
-        if labeled := tuple(tile.scene_in(draft) for tile in tiles if tile.objects is not None):
+        if labeled := [tile.scene_in(draft) for tile in tiles if tile.objects is not None]:
             labels = draft / ".labels"  # the writer wants a folder of its own
-            notes += write_dataset(replace(dataset, scenes=labeled), labels, to, copy_images=False)
+            notes += write_dataset(
+                replace(dataset, scenes=tuple(labeled)), labels, to, copy_images=False
+            )
+            written = [draft / file.relative_to(labels) for file in list_files(labels)]
             for path in list(labels.iterdir()):
-                path.rename(draft / path.name)
+                path.replace(draft / path.name)
             labels.rmdir()
+            origins = {tile.name: tile.origin for tile in tiles}
+            write_manifest(
+                draft, origins, asdict(rules), (f for f in written if f.name != MANIFEST)
+            )
         if overwrite and (out / MANIFEST).is_file():
             # This goes with the scratch folder, once the new tiles are in place.
             out.resolve().rename(draft.with_name(f"{draft.name}.old"))
@@ -242,6 +253,11 @@ def _check_output(dataset: Dataset, out: Path, overwrite: bool) -> None:
         folders = {f.parent for s in dataset.scenes for f in (s.image, s.label_file) if f}
         if any(folder.resolve().is_relative_to(out.resolve()) for folder in folders):
             raise InputError(f"{out}: holds some of the input. Give a folder outside the data.")
+        if foreign := foreign_files(out):
+            raise InputError(
+                f"{out}: holds files that were added or changed after tiling ({some(foreign)}). "
+                "Move them away, or give a new folder."
+            )
 
 
 def _omissions(
@@ -285,7 +301,11 @@ def _with_labels(
     order = np.lexsort((rows, where))
     order = order[shares[order] >= rules.min_inside - _ROUNDING]
     starts = np.searchsorted(where[order], np.arange(1, len(tiles)))
-    for tile, pairs in zip(tiles, np.split(order, starts), strict=True):
+    areas: Iterable[shapely.Geometry | None] = [None] * len(tiles)
+    if (whole := tiles[0].source.labeled_area) is not None:
+        scaled = shapely.transform(whole, lambda xy: xy * tiles[0].scale)
+        areas = _clipped(shapely.make_valid(scaled), frames)
+    for tile, pairs, area in zip(tiles, np.split(order, starts), areas, strict=True):
         inside = objects[rows[pairs]].moved(shift=(-tile.window.x, -tile.window.y))
         clip = (inside.kinds == Kind.HBOX) & rules.clip
         clipped = inside.polygons.clip(0, (tile.window.width, tile.window.height))
@@ -294,7 +314,7 @@ def _with_labels(
             polygons=np.where(clip[:, None, None], clipped, inside.polygons),
             difficult=inside.difficult | (~clip & (shares[pairs] < 1 - _ROUNDING)),
         )
-        yield _within_labeled_area(replace(tile, objects=inside, rows=rows[pairs]))
+        yield _within_labeled_area(replace(tile, objects=inside, rows=rows[pairs]), area)
 
 
 def _shares_inside(polygons: Floats, frames: Floats, size: tuple[int, int]) -> Floats:
@@ -313,13 +333,24 @@ def _shares_inside(polygons: Floats, frames: Floats, size: tuple[int, int]) -> F
     return shares
 
 
-def _within_labeled_area(tile: Tile) -> Tile:
+def _clipped(area: shapely.Geometry, frames: Floats) -> Iterator[shapely.Geometry]:
+    """Yield an area's part in each (N, 4) frame. Halving spares cutting all of it N times."""
+    area = area.intersection(shapely.box(*frames[:, :2].min(axis=0), *frames[:, 2:].max(axis=0)))
+    if not isinstance(area, shapely.Polygon | shapely.MultiPolygon):
+        area = area.buffer(0)  # removes the lines and points that clipping left
+    if len(frames) == 1:
+        yield area
+    else:
+        for half in np.array_split(frames, 2):
+            yield from _clipped(area, half)
+
+
+def _within_labeled_area(tile: Tile, area: shapely.Geometry | None) -> Tile:
     """Make sure that ground nobody labeled cannot pass for background."""
-    if tile.source.labeled_area is None:
+    if area is None:
         return tile
     x, y, width, height = tile.window
-    area = shapely.transform(tile.source.labeled_area, lambda xy: xy * tile.scale - (x, y))
-    area = shapely.make_valid(area).intersection(shapely.box(0, 0, width, height))
+    area = shapely.make_valid(shapely.transform(area, lambda xy: xy - (x, y)))
     covered = area.area / (width * height)
     if covered > 1 - _ROUNDING:
         return tile
@@ -338,7 +369,10 @@ def _read_and_submit(
     assert image is not None
     info = describe(image)
     jobs: list[Future[bool]] = []
-    with open_raster(image, tiles[0].scale) as raster:
+    with (
+        open_raster(image, tiles[0].scale) as raster,
+        _ONE_STRIPED_SCENE if raster.striped else nullcontext(),
+    ):
         for tile in tiles:
             jobs.append(submit(tile, raster.read(tile.window), info))
             if len(jobs) > in_flight:

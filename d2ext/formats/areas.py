@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import shapely
 
 from d2ext.errors import InputError
@@ -12,9 +14,13 @@ from d2ext.formats import layers
 from d2ext.formats.fields import plain
 from d2ext.formats.source import Source
 from d2ext.formats.text import some
+from d2ext.raster.info import ImageInfo
+from d2ext.raster.placement import may_touch, to_map, to_pixels
 from d2ext.records import Objects, Scene
 
 _AREA_NAME = re.compile(r"labell?edareas?$")
+_AREA_SUFFIX = re.compile(r"[\W_]*labell?ed[\W_]*areas?$", re.IGNORECASE)
+_POINT_RADIUS = 32  # pixels that an object labeled by a point is taken to reach
 
 
 def is_area_name(name: str) -> bool:
@@ -29,7 +35,7 @@ def is_area_file(path: Path, *, of: Path | None = None) -> bool:
     return bool(found) and (of is None or prefix in ("", plain(of.stem)))
 
 
-def _read_areas(path: Path, *, named_only: bool) -> list[layers.Layer]:
+def read_areas(path: Path, *, named_only: bool) -> list[layers.Layer]:
     """Read the layers named as areas, or else, unless `named_only`, the file's only layer."""
     names = layers.layer_names(path)
     chosen = list(filter(is_area_name, names))
@@ -58,8 +64,8 @@ def apply_areas(
         files: Files of areas.
         vector_labels: Label files, which may have a layer of areas too.
     """
-    areas = [area for file in files for area in _read_areas(file, named_only=False)]
-    areas += [area for file in vector_labels for area in _read_areas(file, named_only=True)]
+    areas = [area for file in files for area in read_areas(file, named_only=False)]
+    areas += [area for file in vector_labels for area in read_areas(file, named_only=True)]
     if areas:
         return _restricted(scenes, areas, source)
     if vector_labels and any(scene.image for scene in scenes):
@@ -76,18 +82,29 @@ def _restricted(
     rasters = layers.georeferenced(source)
     for area in areas:
         source.notes.add("Only the ground in these polygons counts as labeled", area.file)
+    owners = {area: _namesake(area, source) for area in areas}
+    applying = {
+        image: [area for area, owner in owners.items() if owner == image or owner not in rasters]
+        for image in rasters
+    }
     ground = {}
     for image, raster in rasters.items():
-        parts = [shapely.make_valid(part) for area in areas for part in area.in_pixels(raster)[1]]
-        frame = shapely.box(0, 0, raster.width, raster.height)
+        parts = [part for area in applying[image] for part in area.in_pixels(raster)[1]]
+        covered = shapely.union_all(list(map(shapely.make_valid, parts)))
         # Repairing and clipping can leave lines and points, which a zero buffer removes.
-        if (covered := shapely.union_all(parts).intersection(frame).buffer(0)).area > 0:
+        if (covered := covered.intersection(_frame(raster)).buffer(0)).area > 0:
             ground[image] = covered
     if not ground:
         raise InputError(
             f"{areas[0].file}: the labeled area lies on none of the georeferenced images. "
             "Check its CRS, or give the GeoTIFF with --images."
         )
+    labels = {s.image: s.objects for s in scenes if s.image in rasters and s.objects is not None}
+    ground = {
+        image: area
+        for image, whole in ground.items()
+        if (area := _without_objects_of_others(whole, image, labels, rasters)).area > 0
+    }
     result = []
     for scene in scenes:
         if scene.image in ground:
@@ -95,11 +112,62 @@ def _restricted(
                 scene, objects=scene.objects or Objects(), labeled_area=ground.pop(scene.image)
             )
         elif scene.image in rasters and scene.objects is not None:
-            source.notes.add("These have no labeled area, so their labels are unused", scene.image)
-            scene = replace(scene, objects=None)
+            file = scene.label_file
+            if not applying[scene.image] and file and source.image_beside(file) == scene.image:
+                source.notes.add("These have no labeled area, and count as labeled all over", file)
+            else:
+                source.notes.add(
+                    "These have no labeled area, so their labels are unused", scene.image
+                )
+                scene = replace(scene, objects=None)
         result.append(scene)
     for image in ground:
         source.notes.add(
             "These have a labeled area but no objects, and count as empty there", image
         )
     return result + [Scene("", image, Objects(), None, area) for image, area in ground.items()]
+
+
+def _namesake(area: layers.Layer, source: Source) -> Path | None:
+    """Return north.tif for an area in north.gpkg or in north_labeled_area.gpkg."""
+    stem = _AREA_SUFFIX.sub("", area.file.stem)
+    return source.image_beside(area.file.with_name(stem + area.file.suffix)) if stem else None
+
+
+def _without_objects_of_others(
+    area: shapely.Geometry,
+    image: Path,
+    labels: dict[Path, Objects],
+    rasters: dict[Path, ImageInfo],
+) -> shapely.Geometry:
+    """Where rasters overlap, an object labeled on only one must not be background in another."""
+    raster = rasters[image]
+    own = _outlines(labels.get(image, Objects()))
+    for other, objects in labels.items():
+        if other == image or not objects or not may_touch(rasters[other], raster):
+            continue
+        if image in labels:
+            foreign = _moved(_outlines(objects), rasters[other], raster)
+            foreign = foreign[shapely.intersects(foreign, _frame(raster))]
+            twins = shapely.STRtree(own).query(shapely.centroid(foreign), "intersects")[0]
+            hidden = shapely.union_all(np.delete(foreign, twins))
+            if not hidden.is_empty:
+                area = area.difference(hidden.difference(shapely.union_all(own)))
+        else:  # nothing shows that anyone looked at this raster there
+            area = area.difference(_moved(_frame(rasters[other]), rasters[other], raster))
+    return area
+
+
+def _frame(raster: ImageInfo) -> shapely.Geometry:
+    return shapely.box(0, 0, raster.width, raster.height)
+
+
+def _outlines(objects: Objects) -> layers.Geometries:
+    hulls = shapely.convex_hull(shapely.multipoints(objects.polygons))
+    flat = shapely.area(hulls) == 0
+    hulls[flat] = shapely.buffer(hulls[flat], _POINT_RADIUS)
+    return hulls
+
+
+def _moved(shapes: Any, source: ImageInfo, target: ImageInfo) -> Any:
+    return shapely.transform(shapes, lambda xy: to_pixels(to_map(xy, source, target.crs), target))

@@ -22,12 +22,12 @@ Entry = dict[str, Any]
 
 
 def write_file(
-    images: Sequence[tuple[str, Size, Objects]], classes: Sequence[str], path: Path
+    images: Sequence[tuple[int, str, Size, Objects]], classes: Sequence[str], path: Path
 ) -> None:
-    """Write (file name, size, objects) triples. A turned box is a polygon in `segmentation`."""
+    """Write each (id, file name, size, objects). A turned box is a polygon in `segmentation`."""
     ids = {name: number for number, name in enumerate(classes, 1)}
     entries, annotations = [], []
-    for image_id, (file_name, (width, height), objects) in enumerate(images, 1):
+    for image_id, file_name, (width, height), objects in images:
         entries.append({"id": image_id, "file_name": file_name, "width": width, "height": height})
         annotations += [
             {"image_id": image_id, "category_id": ids[name], **shape}

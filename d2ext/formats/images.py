@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import takewhile
 from pathlib import Path, PurePath, PurePosixPath
 
 from d2ext.errors import InputError
@@ -118,9 +119,54 @@ class ImageIndex:
         return found[0] if found else None
 
 
+def names_site(stated: str, image: Path) -> bool | None:
+    """Tell whether a stated path ends in an image's own folder: None if it names no folder."""
+    folders = _telling(part for part in stated_path(stated).parent.parts if part.strip("/."))
+    return folders[-1:] == _site(image.parent)[-1:] if folders else None
+
+
+def rightful_names(image: Path, stated: Iterable[str], label_file: Path) -> list[str]:
+    """Of the stated paths that led to one image, return those that mean it, and no namesake."""
+
+    def backward(path: PurePath) -> list[str]:
+        return [fold(part) for part in reversed(path.parent.parts) if part.strip("/.")]
+
+    def closeness(name: str) -> tuple[int, bool]:
+        path = stated_path(name)
+        pairs = zip(backward(path), backward(absolute(image)), strict=False)
+        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        return shared, fold(path.suffix) == fold(image.suffix)
+
+    def agree(first: str, second: str) -> bool:
+        paths = stated_path(first), stated_path(second)
+        suffixes = {fold(path.suffix) for path in paths}.intersection(IMAGE_SUFFIXES)
+        folders = zip(*map(backward, paths), strict=False)
+        return len(suffixes) < 2 and all(a == b for a, b in folders)
+
+    names = list(dict.fromkeys(stated))
+    if len(names) == 1:
+        return names
+    names.sort(key=closeness, reverse=True)
+    kept: list[str] = []
+    for name in names:
+        rival = next((other for other in kept if not agree(name, other)), None)
+        if rival is None:
+            kept.append(name)
+        elif closeness(rival) == closeness(name):
+            raise InputError(
+                f"{label_file}: both {rival} and {name} lead to {image}. "
+                "Put each image in a folder of the stated name, or correct the paths."
+            )
+    return kept
+
+
 def _site(folder: Path) -> Site:
     """Return what a folder of images and the folder of their labels have in common."""
-    parts = map(fold, absolute(folder).parts)
+    return _telling(absolute(folder).parts)
+
+
+def _telling(folders: Iterable[str]) -> Site:
+    parts = map(fold, folders)
     return tuple(p for p in parts if not (IMAGE_FOLDER.fullmatch(p) or LABEL_FOLDER.fullmatch(p)))
 
 

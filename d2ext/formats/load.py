@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from d2ext.errors import InputError
-from d2ext.formats import areas, layout, recognize, yolo
+from d2ext.formats import areas, layout, recognize, review, yolo
 from d2ext.formats.images import ImageIndex, absolute, find_images, list_files, unique_names
 from d2ext.formats.shapes import clean_name
 from d2ext.formats.source import Source
@@ -48,7 +48,8 @@ def load_dataset(
         files = [file for file in files if absolute(file) != absolute(Path(labeled_area))]
     own = [scene.image for scene in find_images([Path(images)]) if scene.image] if images else []
     own = own or layout.without_masks(files)
-    source = Source(ImageIndex(own or layout.images_near(path)), class_field, layer)
+    index = ImageIndex(own or layout.images_near(path))
+    source = Source(index, class_field, layer, Path(labeled_area) if labeled_area else None)
 
     chosen, labels = recognize.choose_labels(path, files, format, source)
     if chosen is None:
@@ -57,8 +58,12 @@ def load_dataset(
         layout.refuse_mixed_splits(path, (f.parent if chosen.per_image else f for f in labels))
     scenes = list(chosen.read(labels, source)) if chosen else []
     _refuse_double_labels(scenes)
-    layered = labels if chosen and chosen.on_map and not labeled_area else []
-    scenes = areas.apply_areas(scenes, area_files, layered, source)
+    if chosen is not review.FORMAT:  # a review works out its own ground
+        layered = labels if chosen and chosen.on_map and not labeled_area else []
+        scenes = areas.apply_areas(scenes, area_files, layered, source)
+    elif not labeled_area:
+        for file in area_files:
+            source.notes.add("A review uses these areas only if --labeled-area gives them", file)
     # The other images around a single file may well belong to another split.
     labeled = {scene.image for scene in scenes} - {None}
     if own or (path.is_dir() and labeled):

@@ -1,13 +1,15 @@
 """The manifest of a folder of tiles, which says where each tile was cut."""
 
+import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from d2ext.errors import InputError
+from d2ext.raster.info import is_image
 from d2ext.records import Origin, Scene
 
 MANIFEST = "tiles.manifest"
@@ -17,26 +19,59 @@ _VERSION = 1
 
 
 def write_manifest(
-    folder: Path, origins: Mapping[str, Origin], settings: Mapping[str, Any]
+    folder: Path,
+    origins: Mapping[str, Origin],
+    settings: Mapping[str, Any],
+    labels: Iterable[Path] = (),
 ) -> None:
-    """Record the origin of each tile, by its file's stem, and the settings that it was cut with."""
-    tiles = {stem: asdict(origin) for stem, origin in origins.items()}
-    text = json.dumps({"version": _VERSION, "settings": settings, "tiles": tiles}, indent=1)
-    (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+    """Record the origin of each tile, by its file's stem, and the settings that it was cut with.
+
+    Args:
+        labels: The label files that were written with the tiles, and can be written again.
+    """
+    content = {
+        "version": _VERSION,
+        "settings": settings,
+        "tiles": {stem: asdict(origin) for stem, origin in origins.items()},
+        "labels": {file.relative_to(folder).as_posix(): _digest(file) for file in labels},
+    }
+    (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> dict[str, Origin]:
     """Return the origins of a folder's tiles by stem: none if it has no manifest."""
-    path = folder / MANIFEST
-    if not path.is_file():
-        return {}
+    return _read(folder / MANIFEST)[0] if (folder / MANIFEST).is_file() else {}
+
+
+def foreign_files(folder: Path) -> list[Path]:
+    """Return the files that were added to a folder of tiles, and the labels that were changed."""
+    origins, labels = _read(folder / MANIFEST)
+
+    def is_own(file: Path) -> bool:
+        name = file.relative_to(folder).as_posix()
+        if name in labels:
+            return labels[name] == _digest(file)
+        is_tile = file.parent == folder / "images" and is_image(file) and file.stem in origins
+        return is_tile or name == MANIFEST
+
+    return [file for file in sorted(folder.rglob("*")) if not (file.is_dir() or is_own(file))]
+
+
+def _read(path: Path) -> tuple[dict[str, Origin], dict[str, str]]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
         if content["version"] != _VERSION:
             raise InputError(f"{path}: has format version {content['version']}. Upgrade d2ext.")
-        return {stem: Origin(**origin) for stem, origin in content["tiles"].items()}
+        origins = {stem: Origin(**origin) for stem, origin in content["tiles"].items()}
+        return origins, content.get("labels", {})
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: is damaged ({error}). Run `d2ext tile` again.") from error
+        raise InputError(
+            f"{path}: is damaged ({error}). Cut the tiles into a new folder."
+        ) from error
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
 
 
 def attach_origins(scenes: Sequence[Scene]) -> list[Scene]:

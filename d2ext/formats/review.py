@@ -17,6 +17,7 @@ from rasterio.transform import Affine
 
 from d2ext.errors import InputError
 from d2ext.formats import areas, fields, layers
+from d2ext.formats.images import list_files
 from d2ext.formats.layers import Layer
 from d2ext.formats.shapes import ObjectList, outline_of
 from d2ext.formats.source import Format, Source
@@ -74,21 +75,28 @@ def _recognizes(file: Path) -> bool:
 
 
 def _read(files: Sequence[Path], source: Source) -> list[Scene]:
-    scenes = [scene for file in files for scene in _read_file(file, source)]
+    area_files = list_files(source.labeled_area) if source.labeled_area else []
+    given = [area for file in area_files for area in areas.read_areas(file, named_only=False)]
+    scenes = [scene for file in files for scene in _read_file(file, given, source)]
     if not scenes:
         raise InputError(
             f"{some(files)}: nothing in it has been reviewed. Set the {FIELD} field of some "
             f"detections to {ACCEPTED} or {REJECTED}, and save the layer."
         )
+    images = [describe(scene.image) for scene in scenes if scene.image]
+    for area in given:
+        if not any(info.transform and len(area.in_pixels(info)[0]) for info in images):
+            source.notes.add("These areas lie on no georeferenced image of the review", area.file)
     return scenes
 
 
-def _read_file(file: Path, source: Source) -> Iterator[Scene]:
+def _read_file(file: Path, given: Sequence[Layer], source: Source) -> Iterator[Scene]:
     metadata = _reviewable_layers(file)
     reviews = [_Review(layers.read_layer(file, name)) for name in metadata]
     checked = [
         layers.read_layer(file, n) for n in layers.layer_names(file) if areas.is_area_name(n)
     ]
+    checked += given
     paths = dict.fromkeys((name for review in reviews for name in review.sources if name), "")
     for items in metadata.values():
         paths |= _stored_paths(items, file)

@@ -16,6 +16,8 @@ MAX_OBJECTS = 5_000_000  # in one image, which may be a whole mosaic
 
 # Pixels. This absorbs the rounding of sines and of map coordinates, and no drawn angle.
 _TOLERANCE = 1e-3
+# A round outline fits a rectangle at any angle, whose upright envelope would be far too large.
+_CLEARLY_TURNED = 0.8  # the turned rectangle's area, as a share of the upright one's
 _CORNER_ORDERS = np.array([[0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]])
 
 
@@ -87,6 +89,9 @@ def _four_corners(outline: Sequence[float]) -> Sequence[float]:
     points = np.array(outline, np.float64).reshape(-1, 2)
     # `polygons_to_boxes` is cubic in the corners, and a drawn outline can have hundreds.
     rectangle = shapely.oriented_envelope(shapely.multipoints(points - points[0]))
+    low, high = points.min(axis=0), points.max(axis=0)
+    if len(points) > 4 and rectangle.area >= _CLEARLY_TURNED * (high - low).prod():
+        return upright_outline(*low, *high)
     corners = shapely.get_coordinates(rectangle)[:4] + points[0]
     return corners.repeat(4 // len(corners), axis=0).ravel().tolist()  # a line has two
 

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from d2ext.errors import InputError
-from d2ext.formats.images import ImageIndex, stated_path
+from d2ext.formats.images import ImageIndex, names_site, rightful_names, stated_path
 from d2ext.formats.text import some
 from d2ext.raster.info import ImageInfo, describe, is_image
 from d2ext.records import Scene
@@ -37,12 +37,14 @@ class Source:
     """The surroundings of the label files being read, and the user's options.
 
     Attributes:
+        labeled_area: The file of polygons that the user gave.
         classes: A reader adds the classes that its files declare, in their order.
     """
 
     images: ImageIndex
     class_field: str | None = None
     layer: str | None = None
+    labeled_area: Path | None = None
     classes: list[str] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
 
@@ -59,6 +61,22 @@ class Source:
         if not is_image(wanted):  # the dots in a bare stem start no suffix
             wanted = wanted.with_name(f"{wanted.name}.image")
         return Scene(str(wanted), self.images.find(wanted, label_file), label_file=label_file)
+
+    def scenes_named(self, mentions: Iterable[tuple[str, Path]]) -> dict[tuple[str, Path], Scene]:
+        """Like `scene_named`, but the path of a missing image cannot take another path's image."""
+        scenes = {mention: self.scene_named(*mention) for mention in dict.fromkeys(mentions)}
+        claims = defaultdict(list)
+        for mention, scene in scenes.items():
+            if scene.image:
+                claims[scene.image].append(mention)
+        fits = {m: names_site(m[0], image) for image, rivals in claims.items() for m in rivals}
+        # Stated folders may all be stale. But once one is right, the others mean other places.
+        known = {image.parent for image, rivals in claims.items() if any(map(fits.get, rivals))}
+        for image, rivals in claims.items():
+            names = [m[0] for m in rivals if fits[m] is not False or image.parent not in known]
+            rightful = rightful_names(image, names, rivals[0][1])
+            scenes |= {m: replace(scenes[m], image=None) for m in rivals if m[0] not in rightful}
+        return scenes
 
     def header(self, image: Path) -> ImageInfo | None:
         """Describe an image, if it can be read. The data check reports those that cannot."""

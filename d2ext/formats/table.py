@@ -59,12 +59,11 @@ def _find_header(file: Path) -> tuple[str, int] | None:
 
 def _read(files: Sequence[Path], source: Source) -> Iterator[Scene]:
     found: dict[Path | str, tuple[Scene, ObjectList]] = {}
-    for file in files:
-        scenes: dict[str, Scene] = {}
-        for stated, name, outline, difficult in _entries(file, source):
-            if stated not in scenes:
-                scenes[stated] = source.scene_named(stated, file)
-            scene = scenes[stated]
+    entries = {file: list(_entries(file, source)) for file in files}
+    scenes = source.scenes_named((row[0], file) for file, rows in entries.items() for row in rows)
+    for file, rows in entries.items():
+        for stated, name, outline, difficult in rows:
+            scene = scenes[stated, file]
             key = scene.image or scene.name
             if key not in found:
                 found[key] = scene, ObjectList(file)

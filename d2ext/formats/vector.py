@@ -15,7 +15,10 @@ from d2ext.formats.shapes import ObjectList, outline_of
 from d2ext.formats.source import Format, Source
 from d2ext.formats.text import counted, some
 from d2ext.geometry.boxes import upright
+from d2ext.raster.coverage import has_data
 from d2ext.raster.info import ImageInfo
+from d2ext.raster.reader import open_raster
+from d2ext.raster.stream import small_cache
 from d2ext.records import Scene
 
 # Pixels. Degrees are often saved to 7 decimals, a centimeter, which would turn an upright box.
@@ -27,7 +30,7 @@ class _Placed(NamedTuple):
 
     rows: NDArray[np.intp]
     shapes: layers.Geometries  # in pixels
-    centered: NDArray[np.bool_]  # whether a shape's center is on the raster
+    centered: NDArray[np.bool_]  # whether a shape's center is on the raster's data
 
 
 def place_layers(labels: Sequence[Layer], source: Source) -> list[Scene]:
@@ -66,11 +69,29 @@ def _place(layer: Layer, rasters: dict[Path, ImageInfo], source: Source) -> dict
         rows, shapes = layer.in_pixels(raster)
         own = np.array([owners[row] == image or owners[row] not in rasters for row in rows], bool)
         if own.any():
-            frame = shapely.box(0, 0, raster.width, raster.height)
-            centered = shapely.intersects(shapely.centroid(shapes[own]), frame)
-            centered |= shapely.get_dimensions(shapes[own]) == 0  # each of several points counts
-            placement[image] = _Placed(rows[own], shapes[own], centered)
+            touching, centered = _on_data(shapes[own], image, raster)
+            placement[image] = _Placed(
+                rows[own][touching], shapes[own][touching], centered[touching]
+            )
     return placement
+
+
+def _on_data(
+    shapes: layers.Geometries, image: Path, info: ImageInfo
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Tell which shapes reach the raster's data, and which have their center on it."""
+    centers = shapely.centroid(shapes)
+    centers = np.where(shapely.get_dimensions(shapes) == 0, shapes, centers)  # each point counts
+    touching, centered = np.zeros((2, len(shapes)), bool)
+    size = info.width, info.height
+    with small_cache(), open_raster(image) as raster:
+        for row in np.argsort(shapely.bounds(centers)[:, 1]):  # in the order of the file
+            points = shapely.get_coordinates(centers[row])
+            centered[row] = has_data(raster, points[((points >= 0) & (points <= size)).all(axis=1)])
+            touching[row] = centered[row] or has_data(
+                raster, shapely.get_coordinates(shapes[row]).clip(0, size)
+            )
+    return touching, centered
 
 
 def _class_names(layer: Layer, source: Source) -> list[str]:
@@ -119,7 +140,7 @@ def _account_for(
     shapeless = shapely.is_missing(layer.geometries)
     if not uses.any() and not shapeless.all():
         raise InputError(
-            f"{layer.file}: none of its features lies on {some(rasters)}. "
+            f"{layer.file}: none of its features lies on the data of {some(rasters)}. "
             "Check the layer's CRS, or give its GeoTIFF with --images."
         )
     for rows, remark in (

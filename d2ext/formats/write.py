@@ -13,6 +13,7 @@ from d2ext.atomic import atomic_output
 from d2ext.errors import InputError
 from d2ext.formats import coco, dota, voc, yolo
 from d2ext.formats.images import fold
+from d2ext.formats.manifest import write_manifest
 from d2ext.formats.source import Size
 from d2ext.formats.text import counted, some
 from d2ext.raster.info import describe
@@ -26,6 +27,7 @@ _MAX_STEM = 200
 class _Labeled:
     """A labeled scene, with its image's place in the output. Without an image it has no size."""
 
+    number: int
     image: Path
     size: Size | None
     objects: Objects
@@ -40,17 +42,25 @@ def write_dataset(dataset: Dataset, out: Path, to: str, *, copy_images: bool = T
     if to not in _WRITERS:
         raise InputError(f"Cannot write {to!r}. Choose one of {', '.join(_WRITERS)}.")
     refuse_existing(out)
+    refuse_partly_labeled(dataset)
+    # Unlabeled images count too, so that `d2ext predict` gives each image the same number.
+    ordered = sorted(dataset.scenes, key=lambda scene: scene.image is None)
+    numbers = {scene: number for number, scene in enumerate(ordered, 1)}
     with atomic_output(out.resolve()) as draft:
         draft.mkdir()
-        labeled = []
+        labeled, origins = [], {}
         for scene, stem in zip(dataset.scenes, safe_stems(dataset.scenes), strict=True):
             image = draft / "images" / (stem + (scene.image.suffix if scene.image else ".jpg"))
             if scene.image and copy_images:
                 _copy_image(scene.image, image)
+            if scene.origin:
+                origins[stem] = scene.origin
             if scene.objects is not None:
                 info = describe(scene.image) if scene.image else None
                 size = (info.width, info.height) if info else None
-                labeled.append(_Labeled(image, size, scene.objects))
+                labeled.append(_Labeled(numbers[scene], image, size, scene.objects))
+        if origins:
+            write_manifest(draft, origins, {})
         everything = Objects.concatenate([item.objects for item in labeled])
         classes = list(dict.fromkeys([*dataset.classes, *everything.names.tolist()]))
         notes = list(_WRITERS[to](labeled, classes, draft))
@@ -60,6 +70,17 @@ def write_dataset(dataset: Dataset, out: Path, to: str, *, copy_images: bool = T
 def refuse_existing(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out}: already exists. Give a new or empty folder.")
+
+
+def refuse_partly_labeled(dataset: Dataset) -> None:
+    for scene in dataset.scenes:
+        if scene.image and scene.objects is not None and scene.labeled_area is not None:
+            info = describe(scene.image)
+            if info.width * info.height - scene.labeled_area.area >= 1:
+                raise InputError(
+                    f"{scene.image}: is only partly labeled, and in these formats the rest would "
+                    "pass for background. Use `d2ext tile --to FORMAT`, which keeps them apart."
+                )
 
 
 def safe_stems(scenes: Sequence[Scene]) -> Iterator[str]:
@@ -110,7 +131,7 @@ def _write_voc(labeled: Sequence[_Labeled], _: Sequence[str], out: Path) -> Iter
 
 
 def _write_coco(labeled: Sequence[_Labeled], classes: Sequence[str], out: Path) -> Iterator[str]:
-    images = [(item.image.name, item.size or (0, 0), item.objects) for item in labeled]
+    images = [(i.number, i.image.name, i.size or (0, 0), i.objects) for i in labeled]
     coco.write_file(images, classes, out / "annotations.json")
     yield from _without_size(labeled, "have a width and height of 0")
 
@@ -149,8 +170,6 @@ def _losses(dataset: Dataset, objects: Objects, to: str) -> Iterator[str]:
         yield f"{to} holds no points: {counted(points, 'point')} became boxes of size zero."
     if (hard := int(objects.difficult.sum())) and to.startswith("yolo"):
         yield f"{to} cannot mark objects as difficult: {counted(hard, 'object')} lost the mark."
-    if partly := [scene.name for scene in dataset.scenes if scene.labeled_area is not None]:
-        yield f"{to} holds no labeled area; give --labeled-area with the output: {some(partly)}."
     if unlabeled := sum(scene.objects is None and bool(scene.image) for scene in dataset.scenes):
         yield f"Other tools may take unlabeled images for empty: {counted(unlabeled, 'image')}."
 

@@ -126,3 +126,17 @@ def test_check_and_convert_need_no_pytorch(data, tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", script, data, tmp_path / "out"], timeout=60)
     assert result.returncode == 0
+
+
+def test_a_catalog_name_is_checked(data, check):
+    from d2ext.data.catalog import register
+    from d2ext.formats import load_dataset
+
+    register("checked_by_name", lambda: load_dataset(data))
+    assert check("checked_by_name") == check(data)
+
+
+def test_a_tiff_whose_name_is_not_utf8_is_reported(data, capsys):
+    Image.new("RGB", (9, 9)).save(data / "\udcd1\udcf9.tif")
+    assert main(["check", str(data)]) == 1
+    assert r"\xd1\xf9.tif: this path is not UTF-8. Rename" in capsys.readouterr().out

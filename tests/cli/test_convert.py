@@ -1,7 +1,10 @@
+import json
+
 import pytest
 from PIL import Image
 
 from d2ext.cli import main
+from d2ext.data.sources import load_source
 
 
 @pytest.fixture
@@ -41,3 +44,26 @@ def test_existing_output_is_kept(data, capsys):
 def test_images_without_labels_are_refused(data, tmp_path, capsys):
     assert main(["convert", str(data / "a.png"), str(tmp_path / "out"), "--to", "voc"]) == 1
     assert "no labels to convert" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("to", ["coco", "voc"])
+def test_converted_tiles_stay_with_their_scene(data, tmp_path, to):
+    Image.new("RGB", (200, 100), "gray").save(data / "a.png")
+    assert main(["tile", str(data), str(tmp_path / "tiles"), "--size=100", "--overlap=50"]) == 0
+    assert main(["convert", str(tmp_path / "tiles"), str(tmp_path / "out"), "--to", to]) == 0
+    assert [scene.group for scene in load_source(tmp_path / "out").scenes] == ["a"] * 3
+
+
+def test_class_ids_are_shown_and_can_be_fixed(data, tmp_path, capsys):
+    command = ["convert", str(data), str(tmp_path / "out"), "--to", "yolo", "--classes", "car"]
+    assert main(command) == 1
+    assert main([*command, "ship"]) == 0
+    assert (tmp_path / "out/labels/a.txt").read_text().startswith("1 ")
+    assert "Class ids: 0 car, 1 ship." in capsys.readouterr().out
+
+
+def test_unlabeled_images_count_in_coco_ids_as_in_predictions(data, tmp_path):
+    Image.new("RGB", (200, 100)).save(data / "0.png")
+    assert main(["convert", str(data), str(tmp_path / "out"), "--to", "coco"]) == 0
+    (image,) = json.loads((tmp_path / "out/annotations.json").read_text())["images"]
+    assert (image["file_name"], image["id"]) == ("a.png", 2)

@@ -61,3 +61,24 @@ def test_bad_settings_end_in_one_line(data, tmp_path, capsys, options):
     assert tile(data, tmp_path / "out", *options) == 1
     assert capsys.readouterr().err.count("\n") == 1
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["images/a__1__0___0.xml", "labelTxt/a__1__0___0.txt"])
+def test_labels_drawn_on_the_tiles_are_never_overwritten(data, tmp_path, capsys, name):
+    out = tmp_path / "out"
+    assert tile(data, out) == 0
+    (out / name).write_text("mine")
+    assert tile(data, out, "--overwrite") == 1
+    assert name in capsys.readouterr().err
+    assert (out / name).read_text() == "mine"
+
+
+def test_a_folder_of_tiles_can_be_moved_into_other_labels(data, tmp_path):
+    assert main(["convert", str(data), str(tmp_path / "labels"), "--to", "voc"]) == 0
+    assert tile(data, tmp_path / "round2") == 0
+    for label in (tmp_path / "round2/labelTxt").iterdir():  # as LabelImg saves them
+        (tmp_path / f"round2/images/{label.stem}.xml").write_text("<annotation/>")
+        label.unlink()
+    (tmp_path / "round2").rename(tmp_path / "labels/round2")
+    scenes = load_source(tmp_path / "labels").scenes
+    assert [(s.group, s.objects is not None) for s in scenes] == [("a", True)] * 3

@@ -1,4 +1,6 @@
+import time
 import tracemalloc
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from d2ext.errors import InputError
 from d2ext.formats.manifest import MANIFEST
 from d2ext.formats.shapes import kinds_of
 from d2ext.geometry.boxes import boxes_to_polygons
-from d2ext.raster.reader import open_raster
+from d2ext.raster.reader import Raster, open_raster
 from d2ext.records import Dataset, Kind, Objects, Origin, Scene
 
 HALVES = TileRules(size=100, overlap=0)
@@ -202,3 +204,34 @@ def test_real_scenes(real_data, tmp_path):
             np.testing.assert_array_equal(pixels_of(tile), raster.read()[y:, x:][:1024, :1024])
         found |= {(tile.group, each.tobytes()) for each in tile.objects.polygons + np.array([x, y])}
     assert found == {(n, p.tobytes()) for n, s in scenes.items() for p in s.objects.polygons}
+
+
+def test_striped_mosaics_are_read_one_after_another(tmp_path, monkeypatch):
+    scenes = [Scene(name, tmp_path / f"{name}.tif") for name in "abc"]
+    for scene in scenes:
+        write_geotiff(scene.image, PIXELS, Affine(1, 0, 500_000, 0, -1, 4_000_000))
+    reads, read = [], Raster.read
+
+    def slow_read(raster, window):
+        reads.append(raster.path)
+        time.sleep(0.005)
+        return read(raster, window)
+
+    monkeypatch.setattr(Raster, "read", slow_read)
+    cut(tmp_path / "out", *scenes, rules=TileRules(50, 0), workers=3)
+    assert len(list(groupby(reads))) == 3
+
+
+def test_planning_does_not_handle_a_whole_review_per_tile(image, monkeypatch):
+    x, y = np.mgrid[1:200:5, 1:100:5].reshape(2, -1)
+    area = shapely.MultiPolygon(list(shapely.box(x, y, x + 3.6, y + 3.6)))
+    sizes, intersection = [], shapely.intersection
+
+    def counting(first, *others, **options):
+        sizes.append(shapely.get_num_coordinates(first))
+        return intersection(first, *others, **options)
+
+    monkeypatch.setattr(shapely, "intersection", counting)
+    tiles = plan_tiles([Scene("a", image, Objects(), labeled_area=area)], TileRules(10, 0))
+    assert [tile.labeled_area.area for tile in tiles] == pytest.approx([4 * 3.6**2] * 200)
+    assert sum(sizes) < 30 * shapely.get_num_coordinates(area)

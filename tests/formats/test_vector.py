@@ -13,7 +13,7 @@ from rasterio.transform import Affine
 from d2ext.data.check import check_dataset
 from d2ext.data.contact_sheet import draw_contact_sheet
 from d2ext.errors import InputError
-from d2ext.formats import load_dataset
+from d2ext.formats import load_dataset, write_dataset
 from d2ext.records import Kind
 
 UTM = "EPSG:32650"
@@ -24,11 +24,13 @@ BOX = shapely.box(20, 10, 60, 30)
 TURNED = shapely.Polygon([(83, 31), (123, 61), (117, 69), (77, 39)])
 
 
-def write_mosaic(path, *, x=0, crs=UTM):
+def write_mosaic(path, *, x=0, crs=UTM, collar=0):
     """Write 200 x 100 pixels of 10 cm, starting `x` pixels to the east."""
     transform = Affine(0.1, 0, EAST + x / 10, 0, -0.1, NORTH)
     with rasterio.open(path, "w", "GTiff", 200, 100, 3, crs, transform, "uint8") as file:
-        file.write(np.full((3, 100, 200), 90, np.uint8))
+        pixels = np.full((3, 100, 200), 90, np.uint8)
+        pixels[..., :collar] = 0
+        file.write(pixels)
 
 
 def write_layer(path, shapes, *, crs=UTM, layer=None, **columns):
@@ -202,3 +204,55 @@ def test_damaged_files_are_refused(root, name, content, message):
 def test_a_layer_without_its_raster_is_reported(tmp_path):
     write_layer(tmp_path / "a.gpkg", [POINT])
     assert "No image was found" in check_dataset(load_dataset(tmp_path)).errors[0]
+
+
+def test_a_round_crown_keeps_its_upright_bounds(root):
+    crown = shapely.affinity.rotate(shapely.Point(50, 50).buffer(20, quad_segs=3), 10)
+    write_layer(root / "crowns.gpkg", [crown])
+    objects = load_dataset(root).scenes[0].objects
+    assert objects.kinds.tolist() == [Kind.HBOX]
+    assert shapely.Polygon(objects.polygons[0]).bounds == pytest.approx(crown.bounds)
+
+
+def test_a_feature_over_a_collar_does_not_count_there(root):
+    write_mosaic(root / "east.tif", x=100, collar=80)
+    write_layer(root / "a.gpkg", [shapely.Point(150, 50), shapely.box(160, 10, 190, 30)])
+    east, first = load_dataset(root).scenes
+    assert (east.objects, len(first.objects)) == (None, 2)
+    write_layer(root / "b.gpkg", [shapely.Point(250, 50)])
+    assert len(load_dataset(root).scenes[0].objects) == 2  # with the box that reaches its data
+
+
+@pytest.mark.parametrize("name", ["north_labeled_area.gpkg", "north.gpkg", "labeled_area.gpkg"])
+def test_an_area_makes_no_background_of_an_overlapping_mosaics_tree(tmp_path, name):
+    write_mosaic(tmp_path / "north.tif")
+    write_mosaic(tmp_path / "south.tif", x=100)
+    write_layer(tmp_path / "north.gpkg", [shapely.Point(150, 50)])
+    write_layer(tmp_path / name, [shapely.box(0, 0, 250, 100)], layer="labeled_area")
+    north, south = load_dataset(tmp_path).scenes
+    assert (len(north.objects), north.labeled_area.area) == (1, pytest.approx(200 * 100))
+    if name.startswith("north"):
+        assert south.objects is None
+    else:
+        assert south.labeled_area.bounds == pytest.approx((100, 0, 150, 100), abs=1e-6)
+    write_layer(tmp_path / "south.gpkg", [shapely.box(210, 10, 230, 30)])
+    north, south = load_dataset(tmp_path).scenes
+    assert len(south.objects) == 1
+    if not name.startswith("north"):
+        assert not south.labeled_area.contains(shapely.Point(55, 50))
+        assert south.labeled_area.contains(shapely.Point(5, 5))
+
+
+def test_a_tree_on_both_mosaics_stays_labeled_on_both(root):
+    write_mosaic(root / "later.tif")
+    write_layer(root / "a.gpkg", [BOX, POINT])
+    write_layer(root / "labeled_area.gpkg", [shapely.box(0, 0, 100, 100)])
+    assert [s.labeled_area.area for s in load_dataset(root).scenes] == pytest.approx([10_000] * 2)
+
+
+def test_a_partly_labeled_mosaic_is_not_converted(root):
+    write_layer(root / "a.gpkg", [POINT])
+    write_layer(root / "labeled_area.gpkg", [BOX])
+    with pytest.raises(InputError, match=r"partly labeled.*d2ext tile"):
+        write_dataset(load_dataset(root), root / "out", "voc")
+    assert not (root / "out").exists()

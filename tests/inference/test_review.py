@@ -158,3 +158,14 @@ def test_a_mistyped_verdict_is_named():
     edit("far_20_20", review="acepted")
     with pytest.raises(InputError, match=r"feature 1 of detections: its review is 'acepted'"):
         load_dataset(FILE)
+
+
+def test_a_separate_area_counts_only_if_given_and_spares_unreviewed_boxes():
+    edit("松林_20_20", review="accepted")
+    area = FILE.with_name("labeled_area.gpkg")
+    shape = shapely.to_wkb([shapely.box(EAST, NORTH - 4, EAST + 8, NORTH)])
+    pyogrio.raw.write(str(area), shape, [], [], geometry_type="Polygon", crs=UTM)
+    (scene,) = load_dataset(FILE).scenes
+    assert covers(scene, FIRST)
+    (scene,) = load_dataset(FILE, labeled_area=area).scenes
+    assert scene.labeled_area.area == pytest.approx(80 * 40 - 20 * 20)
