@@ -59,7 +59,6 @@ def run(args: argparse.Namespace) -> int:
     import shutil
 
     from d2ext.inference.coco_results import CocoIds
-    from d2ext.inference.features import without_duplicates
     from d2ext.inference.output import OutputFormat, check_output, write_results
     from d2ext.inference.predictor import LOWEST_SCORE
     from d2ext.inference.stands import Stands
@@ -91,11 +90,14 @@ def run(args: argparse.Namespace) -> int:
     report(failures := failures + unreadable)
     if results:
         if not (output_format.for_scoring or args.keep_duplicates):
-            results = without_duplicates(results, across_classes=card.open_set)
+            results = _counted_once(results, across_classes=card.open_set)
         write_results(
             args.output, results, card, format=output_format, coco_ids=ids, overwrite=args.overwrite
         )
         _summarize(results, card.labels, min_score, args.output)
+        if output_format == OutputFormat.COCO and not args.coco_ids:
+            classes = ", ".join(f"{number} {name}" for name, number in ids.classes.items())
+            print(f"Class ids: {classes}. To score against a COCO file, give it with --coco-ids.")
         if stands:
             seen = stands.write_counts(counts, results, card.labels)
             print(f"Counts for {seen:,} of {len(stands.layer.ids):,} stands: {counts}")
@@ -134,6 +136,16 @@ def _on_one_map(scenes: Sequence["Scene"]) -> tuple[list["Scene"], list[InputErr
         for scene, has_place in placed.items()
         if not has_place
     ]
+
+
+def _counted_once(results: Sequence["Result"], *, across_classes: bool) -> list["Result"]:
+    from d2ext.formats.text import counted
+    from d2ext.inference.features import without_duplicates
+
+    kept = without_duplicates(results, across_classes=across_classes)
+    if removed := sum(len(r.found) for r in results) - sum(len(r.found) for r in kept):
+        print(f"Removed {counted(removed, 'duplicate')} where mosaics overlap.")
+    return kept
 
 
 def _summarize(

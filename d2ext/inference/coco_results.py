@@ -24,7 +24,7 @@ class CocoIds:
 
     @classmethod
     def in_order(cls, scenes: Sequence[Scene], labels: Sequence[str]) -> Self:
-        """Count from 1, as `d2ext convert --to coco` does."""
+        """Count from 1: images as `d2ext convert --to coco` does, classes in the model's order."""
         return cls(
             {scene.name: number for number, scene in enumerate(scenes, 1)},
             {name: number for number, name in enumerate(labels, 1)},
@@ -42,7 +42,8 @@ class CocoIds:
                 f"{file}: lists no images and categories ({error!r}). Give COCO annotations."
             ) from error
         source = Source(ImageIndex(scene.image for scene in scenes if scene.image))
-        ids = {source.scene_named(name, file).image: number for name, number in stated.items()}
+        named = source.scenes_named((name, file) for name in stated)
+        ids = {named[name, file].image: number for name, number in stated.items()}
         classes.setdefault(UNKNOWN, max(classes.values(), default=0) + 1)
         missing = [scene.name for scene in scenes if scene.image not in ids]
         if missing := missing + [name for name in labels if name not in classes]:

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from rasterio.crs import CRS
 
 from d2ext.geometry.boxes import Floats, polygons_to_boxes, polygons_to_envelopes
-from d2ext.geometry.iou import Indices
+from d2ext.geometry.iou import Indices, nearby_pairs
 from d2ext.geometry.nms import suppress
 from d2ext.inference.results import Result
 from d2ext.raster.placement import WGS84, ground_measures, on_globe, reproject, to_map
 
 Columns = dict[str, NDArray[Any]]
 
-_SAME_OBJECT = 0.5  # share of the smaller box that lies in the other
+_SAME_OBJECT = 0.5  # shared part of the smaller box, or if the classes differ, of their union
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,13 +73,20 @@ def without_duplicates(results: Sequence[Result], *, across_classes: bool) -> li
         result &= across_classes | (names[better] == names[worse])
         a, b = better[result], worse[result]
         shared = shapely.area(shapely.intersection(shapes[a], shapes[b]))
-        result[result] = shared > _SAME_OBJECT * np.minimum(areas[a], areas[b])
+        smaller, union = np.minimum(areas[a], areas[b]), areas[a] + areas[b] - shared
+        result[result] = shared > _SAME_OBJECT * np.where(names[a] == names[b], smaller, union)
         return result
 
+    # A box that matches several of one mosaic comes last, so that it cannot absorb them.
+    envelopes = polygons_to_envelopes(polygons)
+    box, other = nearby_pairs(envelopes, envelopes)
+    matches = Counter((box * len(placed) + mosaic[other])[same_object(box, other)].tolist())
+    spans_several = np.zeros(len(scores), bool)
+    spans_several[[key // len(placed) for key, count in matches.items() if count > 1]] = True
     # Size counts too, so that an object seen whole beats its piece at another mosaic's edge.
-    order = np.argsort(-scores * np.sqrt(areas), kind="stable")
+    order = np.lexsort((-scores * np.sqrt(areas), spans_several))
     kept = np.zeros(len(order), bool)
-    kept[suppress(polygons_to_envelopes(polygons), order, same_object)] = True
+    kept[suppress(envelopes, order, same_object)] = True
     thinned = {r: replace(r, found=r.found[kept[mosaic == i]]) for i, r in enumerate(placed)}
     return [thinned.get(result, result) for result in results]
 

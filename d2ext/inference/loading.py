@@ -26,7 +26,8 @@ def load_model(
         float32: Do not use bfloat16 where the hardware has it. An exported model never does.
         tta: Average over flips and quarter turns, which takes eight times as long.
         resolution: Meters per pixel of the training images, if the model does not know.
-        scale: Resample all images by this factor, whatever their ground resolution.
+        scale: Resample all images by this factor, on top of the model's own scale, whatever
+            their ground resolution.
     """
     path = Path(path)
     network, card = (
@@ -36,7 +37,7 @@ def load_model(
     if resolution is not None:
         tiling = replace(tiling, resolution=resolution / tiling.scale)
     if scale is not None:
-        tiling = replace(tiling, scale=scale, resolution=None)
+        tiling = replace(tiling, scale=scale * tiling.scale, resolution=None)
     card = replace(card, tiling=tiling)
     return Predictor(AugmentedNetwork(network, card) if tta else network, card)
 

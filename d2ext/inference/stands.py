@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -14,8 +15,11 @@ from d2ext.errors import InputError
 from d2ext.formats import layers
 from d2ext.formats.fields import text_of
 from d2ext.formats.text import some
+from d2ext.geometry.boxes import Floats
 from d2ext.inference.results import Result
 from d2ext.inference.spreadsheet import write_csv
+from d2ext.raster.coverage import footprint
+from d2ext.raster.placement import to_map
 
 
 @dataclass(frozen=True)
@@ -32,17 +36,13 @@ class Stands:
             raise InputError(f"{path}: must hold polygons, and nothing else. Give the stands.")
         return cls(layer)
 
-    def count(
-        self, results: Sequence[Result], labels: Sequence[str]
-    ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """Return the (stands, labels) counts of centers, and which stands any image touches."""
+    def count(self, results: Sequence[Result], labels: Sequence[str]) -> NDArray[np.int64]:
+        """Return the (stands, labels) counts of centers."""
         counts = np.zeros((len(self.layer.ids), len(labels)), np.int64)
-        seen = np.zeros(len(counts), bool)
         for result in results:
             if result.info.transform is None:
                 continue
             rows, shapes = self.layer.in_pixels(result.info)
-            seen[rows] = True
             centers = shapely.points(result.found.polygons.mean(axis=1))
             stand, found = shapely.STRtree(centers).query(shapely.make_valid(shapes), "intersects")
             # A center on a shared border counts once, for the first stand.
@@ -51,25 +51,46 @@ class Stands:
             inside[first] |= ~np.isin(found[first], found[inside])
             columns = [labels.index(name) for name in result.found.names[found[inside]]]
             np.add.at(counts, (rows[stand[inside]], np.array(columns, int)), 1)
-        return counts, seen
+        return counts
+
+    def covered_shares(self, results: Sequence[Result]) -> Floats:
+        """Return the share of each stand that the images have data for."""
+        stands = shapely.make_valid(self.layer.geometries)
+        unseen = stands.copy()
+        for result in results:
+            if result.info.transform and len(rows := self.layer.in_pixels(result.info)[0]):
+                place = partial(to_map, image=result.info, crs=self.layer.crs)
+                ground = shapely.make_valid(shapely.transform(footprint(result.image), place))
+                shapely.prepare(ground)
+                whole = shapely.contains(ground, stands[rows])  # far cheaper than cutting
+                unseen[rows[whole]] = shapely.Polygon()
+                unseen[rows[~whole]] = shapely.difference(unseen[rows[~whole]], ground)
+        areas = shapely.area(stands)
+        return np.divide(
+            areas - shapely.area(unseen), areas, out=np.zeros(len(areas)), where=areas > 0
+        ).clip(0, 1)
 
     def write_counts(self, path: Path, results: Sequence[Result], labels: Sequence[str]) -> int:
         """Write a row per stand, with its attributes, and return how many stands were seen.
 
-        The counts of a stand that no image touches are left empty, since they are not zero.
+        The counts of a stand without image data are left empty, since they are not zero.
         """
-        counts, seen = self.count(results, labels)
+        counts, covered = self.count(results, labels), self.covered_shares(results).round(3)
+        seen = (covered > 0) | counts.any(axis=1)
         columns = self.layer.columns
         rows = (
             [
                 int(number),
                 *(_attribute(column[row]) for column in columns.values()),
+                float(covered[row]),
                 *(counts[row].tolist() if seen[row] else [""] * len(labels)),
             ]
             for row, number in enumerate(self.layer.ids)
         )
         with atomic_output(path) as draft:
-            write_csv(draft, ["fid", *columns, *(f"count_{name}" for name in labels)], rows)
+            write_csv(
+                draft, ["fid", *columns, "covered", *(f"count_{name}" for name in labels)], rows
+            )
         return int(seen.sum())
 
 

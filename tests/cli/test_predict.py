@@ -243,6 +243,43 @@ def test_an_object_in_two_mosaics_counts_once_and_whole(other_crs):
     assert len(features("b.gpkg")) == 5
 
 
+@pytest.mark.parametrize(("color", "left"), [((20, 20, 130), 3), ((130, 20, 20), 2)])
+def test_one_large_box_does_not_absorb_two_trees(color, left, capsys):
+    write_tiff(Path("in/a.tif"), forest(128, 128, [(20, 40, 40, 60), (70, 40, 90, 60)]))
+    write_tiff(Path("in/b.tif"), forest(128, 128, [(10, 10, 110, 110, color)]))
+    predict("in", "--output", "a.csv")
+    sizes = [float(row["length_px"]) for row in table("a.csv")]
+    assert (sizes.count(20), len(sizes)) == (2, left)
+    assert ("Removed 1 duplicate " in capsys.readouterr().out) == (left == 2)
+
+
+def test_stands_say_how_much_of_them_has_data():
+    pixels = forest(300, 200)
+    pixels[:, :100] = 0
+    write_tiff(Path("in/a.tif"), pixels)
+    write_tiff(Path("in/b.tif"), forest(100, 200), transform=grid(east=EAST + 25))
+    spans = [(1, 9), (5, 15), (12, 34), (25, 125)]
+    shapes = shapely.to_wkb([shapely.box(EAST + a, NORTH - 20, EAST + b, NORTH) for a, b in spans])
+    pyogrio.raw.write("s.gpkg", shapes, [], [], geometry_type="Polygon", crs=UTM)
+    assert predict("in", "--output", "a.gpkg", "--stands", "s.gpkg") == 0
+    rows = [(float(row["covered"]), row["count_tree"]) for row in table("a.stands.csv")]
+    assert rows == [(0, ""), (0.5, "0"), (1, "0"), (0.1, "0")]
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".png"])
+def test_a_name_that_is_not_utf8_does_not_stop_the_others(capsys, suffix):
+    Path("in").mkdir()
+    for stem in ("a", "\udcd1\udcf9"):
+        Image.fromarray(SCENE).save(f"in/{stem}{suffix}")
+    assert predict("in", "--output", "a.csv") == 1
+    assert "Rename" in capsys.readouterr().err and len(table("a.csv")) == 3
+
+
+def test_a_scale_builds_on_the_models_own(monkeypatch):
+    blobs.use_blobs(monkeypatch.setattr, blob_model(scale=0.5))
+    assert d2ext.load_model("model", scale=3).card.tiling.scale_for(None) == 1.5
+
+
 def test_ids_do_not_depend_on_the_threshold_or_on_other_inputs():
     write_tiff(Path("b.tif"), SCENE)
     write_tiff(Path("a.tif"), SCENE, transform=grid(east=EAST + 1000))
