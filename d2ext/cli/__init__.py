@@ -42,6 +42,8 @@ def exit_status(command: Callable[[], int | None]) -> int:
         return command() or 0
     except (InputError, TrainingError) as error:
         return _fail(str(error))
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 141
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         return _fail(f"{cause}. Check the path, its permissions and the free disk space.")

@@ -9,6 +9,9 @@ from detectron2.engine import SimpleTrainer
 from detectron2.utils.events import EventStorage
 
 from d2ext.engine.clock import Clock
+from d2ext.memory import release_freed_memory
+
+_STEPS_BETWEEN_RELEASES = 20
 
 
 def run_steps(trainer: SimpleTrainer, clock: Clock) -> None:
@@ -24,6 +27,8 @@ def run_steps(trainer: SimpleTrainer, clock: Clock) -> None:
                 trainer.run_step()
                 trainer.after_step()
                 trainer.iter = clock.step
+                if clock.step % _STEPS_BETWEEN_RELEASES == 0:
+                    release_freed_memory()
         finally:
             trainer.after_train()
 
