@@ -43,7 +43,6 @@ model = L(SSOPDet)(
         shape="${layer}", depth=2, num_classes="${fitted.num_classes}", refine_boxes=True
     ),
     nms_threshold=0.45,
-    unknown_gain=2.0,  # undoes the criterion's unknown_target
 )
 model.backbone.out_channels = "${layer.channels}"
 

@@ -46,7 +46,6 @@ model.update(
         channels="${layer.channels}", count=100, most_objects="${fitted.most_objects}"
     ),
     nms_threshold=1.0,
-    unknown_gain=1.0,
 )
 model.encoder.depth = 6
 model.decoder.update(depth=6, refine_boxes=False)

@@ -82,7 +82,6 @@ def train(
         rotated=detector.rotated,
         open_set=detector.open_set,
         nms_threshold=detector.nms_threshold,
-        unknown_gain=detector.unknown_gain,
         architecture=describe_architecture(config.model, parts),
         training={"d2ext": __version__, "seed": settings.seed, "split": data.split},
     )

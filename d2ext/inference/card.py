@@ -21,7 +21,7 @@ class ModelCard:
     Attributes:
         classes: The known classes, in the order of the network's outputs.
         known: From the class names of the training data to `classes`.
-        rotated, open_set, nms_threshold, unknown_gain: See `Detector`.
+        rotated, open_set, nms_threshold: See `Detector`.
         architecture: The network as a tree of registered parts; see `d2ext.inference.parts`.
         score_threshold: The one with the best F1 score in validation.
         weights: The name of the weights file in the model's folder.
@@ -36,7 +36,6 @@ class ModelCard:
     nms_threshold: float
     architecture: dict[str, Any]
     score_threshold: float = DEFAULT_SCORE_THRESHOLD
-    unknown_gain: float = 1.0
     weights: str = ""
     training: dict[str, Any] = field(default_factory=dict)
 

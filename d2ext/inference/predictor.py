@@ -1,7 +1,6 @@
 """Detection in images of any size, by overlapping tiles. It needs no PyTorch itself."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from d2ext.raster.merge import merge_tiles
 from d2ext.raster.reader import Pixels, Raster, array_raster, open_raster
 from d2ext.raster.stream import read_ahead, read_windows, small_cache
 from d2ext.raster.windows import Window, plan_windows
-from d2ext.records import UNKNOWN, Detections
+from d2ext.records import Detections
 
 RawCandidates = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
 """(B, N, 5) boxes, (B, N) scores and (B, N) classes, as `Detector.candidates` gives them."""
@@ -84,12 +83,7 @@ class Predictor:
             across_classes=card.open_set,
             rotated=card.rotated,
         )
-        merged = replace(merged, scores=self._reported(merged.scores, merged.names == UNKNOWN))
         return merged[np.argsort(-merged.scores, kind="stable")].moved(scale=1 / raster.scale)
-
-    def _reported(self, scores: NDArray[Any], unknown: NDArray[np.bool_]) -> NDArray[Any]:
-        gain = self.card.unknown_gain
-        return np.where(unknown, np.minimum(scores * gain, 1), scores)
 
     def _open(self, image: str | Path | NDArray[Any]) -> Raster:
         tiling = self.card.tiling
@@ -122,8 +116,7 @@ class Predictor:
         *,
         min_score: float,
     ) -> Detections:
-        reported = self._reported(scores, classes == len(self.card.classes))
-        kept = (reported >= min_score) & (scores > 0) & np.isfinite(boxes).all(axis=1)
+        kept = (scores >= min_score) & (scores > 0) & np.isfinite(boxes).all(axis=1)
         kept[kept] = _on_ground(pixels, boxes[kept, :2])
         polygons = boxes_to_polygons(boxes[kept].astype(np.float64))
         scores, classes = scores[kept].astype(np.float64), classes[kept]

@@ -33,8 +33,6 @@ class Detector(nn.Module, ABC):
         rotated: Whether boxes have an angle.
         open_set: Whether there is an unknown class. It competes with the known ones in NMS, so
             that an object gets one label.
-        unknown_gain: The predictor multiplies the scores of unknown detections by this once
-            NMS is over, so that one threshold suits both them and the known ones.
         class_layers: Parts of the names of the weights that depend on the classes.
         nms_threshold: IoU above which the worse of two detections is dropped.
     """
@@ -43,7 +41,6 @@ class Detector(nn.Module, ABC):
     open_set: bool
     class_layers: tuple[str, ...]
     nms_threshold: float
-    unknown_gain: float = 1.0
 
     @abstractmethod
     def candidates(self, images: Tensor) -> Candidates:

@@ -180,11 +180,3 @@ def test_only_the_tiles_that_touch_an_area_are_looked_at():
     model = blob_model()
     found = model.predict(forest(300, 200, TREES), area=shapely.box(0, 0, 50, 50))
     assert envelopes(found) == TREES[:2] and model.network.tiles == 1
-
-
-def test_unknown_scores_are_raised_to_meet_the_threshold_and_known_ones_are_not():
-    pixels = forest(100, 100, [(10, 10, 30, 30, (51, 0, 0)), (50, 50, 70, 70, (0, 0, 51))])
-    model = blob_model()
-    assert not len(model.predict(pixels, min_score=0.3))
-    found = Predictor(model.network, replace(model.card, unknown_gain=2)).predict(pixels, min_score=0.3)
-    assert found.names.tolist() == ["unknown"] and found.scores == pytest.approx([0.4])

@@ -36,14 +36,13 @@ class SSOPDet(Detector):
         queries: LearnedQueries | TwoStageQueries,
         decoder: Decoder,
         nms_threshold: float = 1.0,
-        unknown_gain: float = 1.0,
     ) -> None:
         super().__init__()
         if decoder.refine_boxes != isinstance(queries, TwoStageQueries):
             raise ValueError("refine_boxes goes with two-stage queries, and only with them.")
         self.backbone, self.projections, self.encoder = backbone, projections, encoder
         self.wmff, self.queries, self.decoder = wmff, queries, decoder
-        self.nms_threshold, self.unknown_gain = nms_threshold, unknown_gain
+        self.nms_threshold = nms_threshold
 
     def encode(self, images: Tensor) -> Memory:
         features = list(self.backbone(images).values())
