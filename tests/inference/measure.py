@@ -91,14 +91,19 @@ def dense(model, images, folder):
         )
 
 
-def shift(model, images, _):
-    predictor, pixels = d2ext.load_model(model), collage(images, 7296)
-    cuts = sorted([0.45, 0.5, 0.55, 0.6, 0.7, predictor.card.score_threshold])
+def shift(model, images, _, tta=False):
+    predictor, pixels = d2ext.load_model(model, tta=tta), collage(images, 7296)
+    cuts = sorted([0.4, 0.5, 0.6, predictor.card.score_threshold])
     print("score cuts:", cuts)
     for offset in (0, 45, 90, 135):
         shifted = np.pad(pixels, [(offset, 0), (offset, 0), (0, 0)])
-        scores = predictor.predict(shifted, min_score=0.15).scores
-        print(f"grid shifted by {offset} px:", (scores[:, None] >= cuts).sum(axis=0))
+        found = predictor.predict(shifted, min_score=0.3)
+        scores = found.scores[found.names != "unknown"]
+        print(f"grid shifted by {offset} px:", (scores[:, None] >= cuts).sum(axis=0), flush=True)
+
+
+def shift_tta(model, images, folder):
+    shift(model, images, folder, tta=True)
 
 
 def export(model, images, folder):
@@ -124,6 +129,6 @@ def export(model, images, folder):
 
 if __name__ == "__main__":
     task, model, images = sys.argv[1:]
-    tasks = {function.__name__: function for function in (sparse, dense, shift, export)}
+    tasks = {function.__name__: function for function in (sparse, dense, shift, shift_tta, export)}
     with tempfile.TemporaryDirectory() as folder:
         tasks[task](model, [scene.image for scene in find_images([Path(images)])], Path(folder))
