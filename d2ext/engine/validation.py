@@ -2,6 +2,7 @@
 
 import logging
 import math
+import statistics
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -115,10 +116,14 @@ class Validation(HookBase):
         return self.kept
 
     def _tolerance(self, scores: Scores) -> float:
-        best = max(self._best, 0)
-        return (
-            2 * math.sqrt(best * (100 - best) / max(scores.overall.objects, 1)) * self._few_scenes
-        )
+        counts = [curve.objects for curve in scores.curves.values() if curve.objects]
+        if not (self._few_scenes and counts):
+            return 0.0
+        # A mean over classes is as noisy as its rarest ones make it.
+        objects = len(counts) * statistics.harmonic_mean(counts)
+        # Agresti and Coull's two added hits and misses: a perfect score is noisy too.
+        share = (max(self._best, 0) / 100 * objects + 2) / (objects + 4)
+        return 200 * math.sqrt(share * (1 - share) / (objects + 4))
 
     def _save(self, name: str, detector: Detector, scores: Scores | None) -> None:
         if not comm.is_main_process():

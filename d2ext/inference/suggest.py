@@ -8,7 +8,8 @@ import numpy as np
 import shapely
 
 from d2ext.atomic import atomic_output
-from d2ext.data.tiling import Tile, TileRules, plan_tiles, write_images
+from d2ext.data.tile_images import write_images
+from d2ext.data.tile_plan import Tile, TileRules, plan_tiles
 from d2ext.formats import voc
 from d2ext.geometry.boxes import Floats, upright
 from d2ext.geometry.iou import Indices

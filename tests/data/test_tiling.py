@@ -12,7 +12,8 @@ from PIL import Image
 from rasterio.transform import Affine
 
 from d2ext.data.sources import load_source
-from d2ext.data.tiling import TileRules, entropy, plan_tiles, tile_dataset
+from d2ext.data.tile_plan import TileRules, entropy, plan_tiles
+from d2ext.data.tiling import tile_dataset
 from d2ext.errors import InputError
 from d2ext.formats.manifest import MANIFEST
 from d2ext.formats.shapes import kinds_of

@@ -240,3 +240,16 @@ def test_slow_validation_leaves_a_timed_run_its_time(coast, tmp_path, monkeypatc
     config = tiny_config("pwood", coast, tmp_path, "train.minutes=15", "train.validations=5")
     assert read_card(train(with_hook(config, Steps))).training["step"] > 30
     assert now[0] < 16 * 60
+
+
+def test_a_lucky_held_out_score_does_not_beat_later_weights(coast, tmp_path, monkeypatch):
+    real, results = validation.predict_and_score, iter([100, 100, 95, 90])
+
+    def scripted(*arguments):
+        scores = real(*arguments)
+        scores.summary["AP50"] = next(results)
+        return scores
+
+    monkeypatch.setattr(validation, "predict_and_score", scripted)
+    origin = read_card(train(tiny_config("pwood", coast, tmp_path))).training
+    assert (origin["network"], origin["step"]) == ("teacher", 8)

@@ -9,7 +9,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from d2ext.atomic import atomic_output
-from d2ext.data.tiling import TileRules, entropy, plan_tiles, write_images
+from d2ext.data.tile_images import write_images
+from d2ext.data.tile_plan import TileRules, entropy, plan_tiles
 from d2ext.errors import InputError
 from d2ext.formats.manifest import read_manifest
 from d2ext.formats.text import counted

@@ -16,7 +16,7 @@ from d2ext.data.builtin.common import (
 )
 from d2ext.data.labels import drop_slivers
 from d2ext.data.splits import without_labels
-from d2ext.data.tiling import TileRules
+from d2ext.data.tile_plan import TileRules
 from d2ext.errors import InputError
 from d2ext.formats.dota import read_objects
 from d2ext.formats.images import list_files

@@ -9,7 +9,7 @@ from pathlib import Path
 from d2ext.data.builtin.cache import cached_entropies, cached_tiles
 from d2ext.data.builtin.common import SEED, Entry, data_folder, missing
 from d2ext.data.splits import MIN_GROUPS_TO_HOLD_OUT, hold_out, keep_labeled, leave_region_out
-from d2ext.data.tiling import TileRules
+from d2ext.data.tile_plan import TileRules
 from d2ext.errors import InputError
 from d2ext.formats import load_dataset
 from d2ext.formats.manifest import attach_origins
