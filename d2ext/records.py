@@ -15,6 +15,9 @@ from d2ext.geometry.boxes import Floats
 UNKNOWN = "unknown"
 """The class of objects that an open-set detector sees, but takes for none of its known classes."""
 
+LOWEST_SCORE = 0.01
+"""The score cut for computing AP."""
+
 
 class Kind(IntEnum):
     """How much a label says about its object, from least to most."""

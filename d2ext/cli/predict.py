@@ -60,9 +60,9 @@ def run(args: argparse.Namespace) -> int:
 
     from d2ext.inference.coco_results import CocoIds
     from d2ext.inference.output import OutputFormat, check_output, write_results
-    from d2ext.inference.predictor import LOWEST_SCORE
     from d2ext.inference.stands import Stands
     from d2ext.inference.survey import Process, work_folder
+    from d2ext.records import LOWEST_SCORE
 
     output_format = OutputFormat(args.format) if args.format else OutputFormat.of(args.output)
     overview, counts = (args.output.absolute().with_suffix(end) for end in (OVERVIEW, _STANDS))

@@ -13,14 +13,13 @@ from d2ext.errors import InputError
 from d2ext.geometry.boxes import Floats, polygons_to_boxes
 from d2ext.raster.info import describe
 from d2ext.raster.reader import open_raster
-from d2ext.raster.windows import Tiling
+from d2ext.raster.windows import SIZE_DIVISIBILITY, Tiling
 from d2ext.records import Kind, Scene
 
 logger = logging.getLogger(__name__)
 
 _SCENES_MEASURED = 200
 _POINTS_MEASURED = 50  # per scene
-_STRIDE = 32
 _TILE = 1024
 _LONGEST_PER_CROP = 1.4  # half of a square object this long is still in view
 
@@ -53,8 +52,12 @@ class Framing:
 
     def __post_init__(self) -> None:
         for name, size in (("crop", self.crop), ("tile", self.tile)):
-            if size is not None and (not isinstance(size, int) or size < 64 or size % _STRIDE):
-                raise ValueError(f"{name} must be a multiple of {_STRIDE} from 64 up, got {size}.")
+            if size is not None and (
+                not isinstance(size, int) or size < 64 or size % SIZE_DIVISIBILITY
+            ):
+                raise ValueError(
+                    f"{name} must be a multiple of {SIZE_DIVISIBILITY} from 64 up, got {size}."
+                )
         for name, factor in (("scale", self.scale), ("resolution", self.resolution)):
             if factor is not None and not (isinstance(factor, int | float) and factor > 0):
                 raise ValueError(f"{name} must be a positive number, got {factor}.")
@@ -124,4 +127,4 @@ def _lengths(canvas: Canvas) -> Floats:
 
 
 def _round_up(pixels: float) -> int:
-    return _STRIDE * max(math.ceil(pixels / _STRIDE), 1)
+    return SIZE_DIVISIBILITY * max(math.ceil(pixels / SIZE_DIVISIBILITY), 1)

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from d2ext.data import labels
 from d2ext.data.check import check_dataset
 from d2ext.data.sources import load_source
-from d2ext.data.splits import hold_out, keep_labeled, split_hash
+from d2ext.data.splits import hold_out, keep_labeled, split_hash, without_labels
 from d2ext.errors import InputError
 from d2ext.formats.images import find_images
 from d2ext.records import UNKNOWN, Dataset, Kind, Scene
@@ -184,7 +184,7 @@ def _unlabeled_scenes(scenes: Sequence[Scene], validation: Sequence[Scene]) -> l
         assert scene.image is not None
         path = scene.image.resolve()
         if path not in taken and (scene.objects is None or scene.labeled_area is not None):
-            result.append(replace(scene, objects=None, label_file=None, labeled_area=None))
+            result.append(without_labels(scene))
         taken.add(path)
     return result
 

@@ -17,10 +17,11 @@ from d2ext.engine.semi_trainer import SemiTrainer
 from d2ext.evaluation.evaluator import SceneEvaluator
 from d2ext.evaluation.scores import Scores
 from d2ext.inference.card import ModelCard
-from d2ext.inference.predictor import LOWEST_SCORE, Predictor
+from d2ext.inference.predictor import Predictor
 from d2ext.inference.store import load_detector, save_model
 from d2ext.inference.torch_network import TorchNetwork
 from d2ext.modeling.detector import Detector
+from d2ext.records import LOWEST_SCORE
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from d2ext.errors import InputError
 from d2ext.evaluation.dota import DotaScorer
 from d2ext.evaluation.open_set import OpenSetScorer
 from d2ext.evaluation.scores import Scorer, Scores
-from d2ext.inference.predictor import LOWEST_SCORE, Predictor
-from d2ext.records import UNKNOWN, Dataset, Detections, Scene
+from d2ext.inference.predictor import Predictor
+from d2ext.records import LOWEST_SCORE, UNKNOWN, Dataset, Detections, Scene
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from d2ext.raster.info import describe
 from d2ext.raster.merge import merge_tiles
 from d2ext.raster.reader import Pixels, Raster, array_raster, open_raster
 from d2ext.raster.stream import read_ahead, read_windows, small_cache
-from d2ext.raster.windows import Window, plan_windows
+from d2ext.raster.windows import SIZE_DIVISIBILITY, Window, plan_windows
 from d2ext.records import Detections
 
 RawCandidates = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
@@ -25,10 +25,6 @@ RawCandidates = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
 Network = Callable[[NDArray[np.uint8]], RawCandidates]
 """Takes (B, H, W, 3) RGB tiles whose sides are multiples of 32."""
 
-LOWEST_SCORE = 0.01
-"""The score cut for computing AP."""
-
-_STRIDE = 32
 _PIXELS_PER_BATCH = 1024 * 1024
 _BATCHES_AHEAD = 16  # enough to bridge the decoding of the next rows of a striped file
 
@@ -96,7 +92,7 @@ class Predictor:
     ) -> Iterator[tuple[list[int], NDArray[np.uint8]]]:
         """Yield the numbers and pixels of the tiles that show anything, padded for the network."""
         tiling = self.card.tiling
-        multiple = tiling.size if tiling.fixed else _STRIDE
+        multiple = tiling.size if tiling.fixed else SIZE_DIVISIBILITY
         width, height = (-(-side // multiple) * multiple for side in windows[0][2:])
         padded = (Window(x, y, width, height) for x, y, _, _ in windows[start:])
         tiles = (

@@ -11,7 +11,8 @@ from d2ext.geometry.boxes import Floats, boxes_to_polygons, polygons_to_envelope
 from d2ext.geometry.iou import nearby_pairs, paired_iou
 from d2ext.geometry.nms import polygon_nms
 from d2ext.inference.card import ModelCard
-from d2ext.inference.predictor import LOWEST_SCORE, Network, RawCandidates
+from d2ext.inference.predictor import Network, RawCandidates
+from d2ext.records import LOWEST_SCORE
 
 _AGREEMENT = 0.5  # IoU from which two views are taken to see the same object
 

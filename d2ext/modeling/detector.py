@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from d2ext.geometry.boxes import boxes_to_polygons, polygons_to_envelopes
 from d2ext.geometry.nms import polygon_nms
-
-SIZE_DIVISIBILITY = 32
-MIN_SCORE = 0.01
+from d2ext.raster.windows import SIZE_DIVISIBILITY
+from d2ext.records import LOWEST_SCORE
 
 
 class Candidates(NamedTuple):
@@ -76,7 +75,7 @@ class Detector(nn.Module, ABC):
 
 def select(boxes: Tensor, scores: Tensor, groups: Tensor | None, nms_threshold: float) -> Tensor:
     """Return the indices of one image's candidates that pass the lowest score and NMS."""
-    (rows,) = (scores >= MIN_SCORE).nonzero(as_tuple=True)
+    (rows,) = (scores >= LOWEST_SCORE).nonzero(as_tuple=True)
     polygons = boxes_to_polygons(boxes[rows].detach())
     groups = None if groups is None else groups[rows]
     return rows[polygon_nms(polygons, scores[rows], nms_threshold, groups)]

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+SIZE_DIVISIBILITY = 32
+"""The networks take images whose sides are multiples of this."""
+
 
 class Window(NamedTuple):
     """A rectangle of pixels. It may reach past the image."""
