@@ -12,6 +12,7 @@ from detectron2.modeling import Backbone
 from torch import Tensor, nn
 
 from d2ext.errors import InputError
+from d2ext.modeling.folding import is_plain_resnet, resnet_features
 
 
 class TimmBackbone(Backbone):
@@ -43,7 +44,7 @@ class TimmBackbone(Backbone):
     ) -> None:
         super().__init__()
         self.body = _create(name, strides, pretrained, weights)
-        self._frozen_norm = frozen_norm
+        self._frozen_norm, self._folds = frozen_norm, is_plain_resnet(name)
         info = self.body.feature_info
         self._shapes = {
             f"res{stride.bit_length() - 1}": ShapeSpec(channels=channels, stride=stride)
@@ -62,8 +63,9 @@ class TimmBackbone(Backbone):
             self.body.get_submodule(child).requires_grad_(False)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        normalized = (images - self.pixel_mean) / self.pixel_std
-        features = self.body(normalized.contiguous(memory_format=torch.channels_last))
+        x = (images - self.pixel_mean) / self.pixel_std
+        x = x.contiguous(memory_format=torch.channels_last)
+        features = resnet_features(self.body, x) if self._folds else self.body(x)
         return dict(zip(self._shapes, features, strict=True))
 
     def output_shape(self) -> dict[str, ShapeSpec]:

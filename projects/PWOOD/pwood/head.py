@@ -7,6 +7,7 @@ import torch
 from detectron2.layers import get_norm
 from torch import Tensor, nn
 
+from d2ext.modeling.folding import conv_and_norm
 from pwood.angle_coder import AngleCoder
 from pwood.prediction import DensePrediction, Grid
 
@@ -40,7 +41,7 @@ class Tower(nn.Module):
         outputs = []
         for x in features:
             for conv in self.convs:
-                x = next(norms)(conv(x)).relu_()
+                x = conv_and_norm(conv, next(norms), x).relu_()
             outputs.append(self.predictor(x).permute(0, 2, 3, 1).flatten(1, 2))
         return torch.cat(outputs, dim=1).float()
 

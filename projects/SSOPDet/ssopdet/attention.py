@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from d2ext.modeling.precision import full_precision
-from ssopdet.structures import Shapes, split_levels
+from ssopdet.sampling import sample_and_sum
+from ssopdet.structures import Shapes
 
 
 @dataclass(frozen=True)
@@ -25,29 +26,6 @@ class LayerShape:
     def __post_init__(self) -> None:
         if self.channels % self.heads or self.channels % 8:
             raise ValueError(f"channels must be a multiple of 8 and of heads, got {self}.")
-
-
-def sample_and_sum(values: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
-    """Sum weighted bilinear samples of each level. Outside a level, samples are zero.
-
-    Args:
-        values: (B, T, heads, D).
-        locations: (B, Q, heads, levels, points, 2) x and y, from 0 to 1.
-        weights: (B, Q, heads, levels, points).
-
-    Returns:
-        (B, Q, heads * D).
-    """
-    batch, _, heads, depth = values.shape
-    maps = split_levels(values.permute(0, 2, 3, 1).flatten(0, 1), shapes, dim=2)
-    # Queries go last, so that the sum over points adds long rows.
-    grids = (2 * locations - 1).permute(3, 0, 2, 4, 1, 5).flatten(1, 2)
-    weights = weights.permute(3, 0, 2, 4, 1).flatten(1, 2)[:, :, None]
-    total = 0 * weights[0, :, :, 0]
-    for level, shape in enumerate(shapes):
-        samples = F.grid_sample(maps[level].unflatten(2, shape), grids[level], align_corners=False)
-        total = total + (samples * weights[level]).sum(dim=2)
-    return total.reshape(batch, heads * depth, -1).transpose(1, 2)
 
 
 class DeformableAttention(nn.Module):
@@ -77,17 +55,19 @@ class DeformableAttention(nn.Module):
         """Attend from (B, Q, C) queries, at (B, Q, 2 or 4) references, to (B, T, C) tokens."""
         heads, levels, points = self.layout
         values = self.values(tokens).unflatten(2, (heads, -1))
-        offsets = self.offsets(queries).unflatten(2, (*self.layout, 2))
+        offsets = self.offsets(queries).unflatten(2, (-1, 2)).movedim(-1, 0).contiguous()
         weights = self.weights(queries).unflatten(2, (heads, levels * points))
         with full_precision(queries.device):
-            references = references[:, :, None, None, None]
-            if references.shape[-1] == 2:
-                unit = 1 / references.new_tensor(shapes).flip(1)[:, None]
+            # x and y go first: an axis of length 2 at the end would not vectorize.
+            references = references.movedim(-1, 0)[..., None]  # (2 or 4, B, Q, 1)
+            if len(references) == 2:
+                sides = references.new_tensor(shapes).flip(1).T
+                unit = 1 / sides.repeat_interleave(points, dim=1).repeat(1, heads)[:, None, None]
             else:
-                unit = references[..., 2:] / (2 * points)
-            locations = references[..., :2] + offsets.float() * unit
+                unit = references[2:] / (2 * points)
+            locations = (references[:2] + offsets.float() * unit).unflatten(3, self.layout)
             weights = weights.float().softmax(dim=-1).unflatten(3, (levels, points))
-            result = sample_and_sum(values.float(), shapes, locations, weights)
+            result = sample_and_sum(values.float(), shapes, locations.movedim(0, -1), weights)
         return self.output(result)
 
 
