@@ -9,7 +9,6 @@ from itertools import groupby
 from pathlib import Path
 from threading import Lock
 
-import cv2
 import rasterio
 import rasterio.features
 from rasterio.transform import Affine
@@ -18,13 +17,13 @@ from tqdm import tqdm
 from d2ext.data.tile_plan import Tile, TileRules
 from d2ext.formats.manifest import write_manifest
 from d2ext.raster.info import ImageInfo, describe
+from d2ext.raster.png import write_stored_png
 from d2ext.raster.reader import Pixels, open_raster
 
 _MAX_OPEN_SCENES = 4  # a PNG scene is decoded whole, and can take gigabytes
 # GDAL would fill 5% of the memory. This holds one row of tiles of a TIFF 120,000 px wide.
 _GDAL_CACHE_BYTES = 384 * 2**20
 _ONE_STRIPED_SCENE = Lock()  # several would push each other's rows out of that cache
-_PNG_STORED = (cv2.IMWRITE_PNG_COMPRESSION, 0, cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_NONE)
 
 
 def write_images(
@@ -93,10 +92,18 @@ def _write_image(path: Path, tile: Tile, pixels: Pixels, info: ImageInfo, compre
         # Label files cannot describe an area, so the unlabeled rest becomes missing data.
         labeled = rasterio.features.rasterize([tile.labeled_area], (height, width), dtype="uint8")
         pixels = pixels * labeled[..., None]
-    if info.transform is None:
-        options = () if compress else _PNG_STORED
-        path.write_bytes(cv2.imencode(".png", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)[1])
-        return
+    if info.transform is not None:
+        _write_geotiff(path, tile, pixels, info, compress)
+    elif compress:
+        import cv2  # slow to load, and plain tiling needs none of it
+
+        path.write_bytes(cv2.imencode(".png", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1])
+    else:
+        write_stored_png(path, pixels)
+
+
+def _write_geotiff(path: Path, tile: Tile, pixels: Pixels, info: ImageInfo, compress: bool) -> None:
+    height, width, _ = pixels.shape
     offset = Affine.scale(1 / tile.scale) * Affine.translation(tile.window.x, tile.window.y)
     with rasterio.MemoryFile() as memory:
         with memory.open(

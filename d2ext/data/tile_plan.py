@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import cv2
 import numpy as np
 import shapely
 
@@ -102,6 +101,8 @@ class Tile:
 
 def entropy(pixels: Pixels) -> float:
     """Return the entropy of the 256-bin gray histogram, from 0 to 8 bits."""
+    import cv2  # slow to load, and plain tiling needs none of it
+
     gray = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
     counts = cv2.calcHist([gray], [0], None, [256], [0, 256]).astype(np.float64)
     shares = counts[counts > 0] / gray.size

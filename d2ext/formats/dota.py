@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from d2ext.errors import InputError
@@ -45,7 +46,8 @@ def read_objects(path: Path) -> Objects:
 
 def write_objects(objects: Objects, path: Path) -> None:
     """Write one image's labels. A point becomes four equal corners."""
-    rows = zip(objects.polygons.reshape(-1, 8), objects.names, objects.difficult, strict=True)
+    columns = objects.polygons.reshape(-1, 8), objects.names, objects.difficult
+    rows = zip(*(column.tolist() for column in columns), strict=True)
     lines = [
         f"{' '.join(map(format_number, corners))} {class_word(name)} {difficult:d}\n"
         for corners, name, difficult in rows
@@ -53,6 +55,7 @@ def write_objects(objects: Objects, path: Path) -> None:
     path.write_text("".join(lines), encoding="utf-8")
 
 
+@cache
 def class_word(name: str) -> str:
     """Return a class name as one word, since DOTA's readers split lines at spaces."""
     return re.sub(r"[\s,;]+", "-", name)

@@ -8,7 +8,7 @@ import math
 from typing import Any, TypeVar
 
 import numpy as np
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_numpy_array
 from numpy.typing import NDArray
 
 # A NumPy array or a tensor. Naming the tensor type would import PyTorch.
@@ -16,9 +16,15 @@ Array = TypeVar("Array", bound=Any)
 Floats = NDArray[np.float64]
 
 
+def namespace(array: Any) -> Any:
+    """Return the array API for an array or a tensor."""
+    # NumPy has it built in, and the wrapper would load all of NumPy's subpackages.
+    return np if is_numpy_array(array) else array_namespace(array)
+
+
 def boxes_to_polygons(boxes: Array) -> Array:
     """Return the (..., 4, 2) corners of (..., 5) boxes, clockwise on screen."""
-    xp = array_namespace(boxes)
+    xp = namespace(boxes)
     angle_rad = boxes[..., 4] * (math.pi / 180)
     cos, sin = xp.cos(angle_rad), xp.sin(angle_rad)
     along = xp.stack([cos, -sin], axis=-1) * boxes[..., 2:3] / 2
@@ -29,7 +35,7 @@ def boxes_to_polygons(boxes: Array) -> Array:
 
 def polygons_to_envelopes(polygons: Array) -> Array:
     """Return the (..., 4) upright envelopes of (..., V, 2) polygons."""
-    xp = array_namespace(polygons)
+    xp = namespace(polygons)
     return xp.concat([xp.min(polygons, axis=-2), xp.max(polygons, axis=-2)], axis=-1)
 
 
@@ -45,7 +51,7 @@ def upright(polygons: Array) -> Array:
 
 def signed_areas(polygons: Array) -> Array:
     """Return the areas of (..., V, 2) polygons: positive if clockwise on screen."""
-    xp = array_namespace(polygons)
+    xp = namespace(polygons)
     corners = polygons - polygons[..., :1, :]
     following = xp.roll(corners, -1, axis=-2)
     cross = corners[..., 0] * following[..., 1] - corners[..., 1] * following[..., 0]
@@ -77,7 +83,7 @@ def polygons_to_boxes(polygons: Floats) -> Floats:
 
 def long_side_first(boxes: Array) -> Array:
     """Rewrite (..., 5) boxes so that w >= h and the angle lies in [-90, 90)."""
-    xp = array_namespace(boxes)
+    xp = namespace(boxes)
     cx, cy, w, h, angle = (boxes[..., i] for i in range(5))
     angle = (xp.where(w < h, angle + 90, angle) + 90) % 180 - 90
     return xp.stack([cx, cy, xp.maximum(w, h), xp.minimum(w, h), angle], axis=-1)

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 import shapely
-from array_api_compat import array_namespace, device, is_numpy_array
+from array_api_compat import device, is_numpy_array
 from numpy.typing import NDArray
 
-from d2ext.geometry.boxes import Array, Floats, polygons_to_envelopes, signed_areas
+from d2ext.geometry.boxes import Array, Floats, namespace, polygons_to_envelopes, signed_areas
 
 Indices = NDArray[np.intp]
 
@@ -27,7 +27,7 @@ _GPU_CHUNK = 262_144
 
 def intersection_areas(first: Array, second: Array) -> Array:
     """Return the (N,) float64 areas shared by (N, V, 2) and (N, W, 2) simple polygons, in pairs."""
-    xp = array_namespace(first, second)
+    xp = namespace(first)
     first, second = xp.astype(first, xp.float64), xp.astype(second, xp.float64)
     chunk = _CPU_CHUNK if str(device(first)) == "cpu" else _GPU_CHUNK
     starts = range(0, max(len(first), 1), chunk)
@@ -36,7 +36,7 @@ def intersection_areas(first: Array, second: Array) -> Array:
 
 def paired_iou(first: Array, second: Array) -> Array:
     """Return the (N,) float64 IoU of two lists of polygons, in pairs. Empty polygons give 0."""
-    xp = array_namespace(first, second)
+    xp = namespace(first)
     areas = [xp.abs(signed_areas(xp.astype(each, xp.float64))) for each in (first, second)]
     shared = xp.minimum(intersection_areas(first, second), xp.minimum(*areas))
     union = areas[0] + areas[1] - shared
@@ -45,7 +45,7 @@ def paired_iou(first: Array, second: Array) -> Array:
 
 def pairwise_iou(first: Array, second: Array) -> Array:
     """Return the (N, M) IoU of all pairs of polygons. Only nearby pairs are computed."""
-    xp = array_namespace(first, second)
+    xp = namespace(first)
     rows, columns = nearby_pairs(host_envelopes(first), host_envelopes(second))
     result = xp.zeros((len(first), len(second)), dtype=xp.float64, device=device(first))
     result[rows, columns] = paired_iou(first[rows], second[columns])
@@ -69,7 +69,7 @@ def host_envelopes(polygons: Any) -> Floats:
 
 
 def _shared_area(first: Array, second: Array) -> Array:
-    xp = array_namespace(first, second)
+    xp = namespace(first)
     origin = first[:, :1]
     # Pairs go on the last axis, where broadcasting over the 4 x 4 edges leaves long inner loops.
     left_a, right_a, y_a, slope_a, sign_a = (part[:, None] for part in _edges(first - origin))
@@ -87,7 +87,7 @@ def _shared_area(first: Array, second: Array) -> Array:
 
 def _edges(polygons: Array) -> tuple[Array, Array, Array, Array, Array]:
     """Return each edge's left x, right x, y at the left, slope and direction, all (V, N)."""
-    xp = array_namespace(polygons)
+    xp = namespace(polygons)
     x, y = (xp.stack([polygons[:, v, i] for v in range(polygons.shape[1])]) for i in (0, 1))
     next_x, next_y = xp.roll(x, -1, axis=0), xp.roll(y, -1, axis=0)
     run = next_x - x

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import shapely
-from array_api_compat import array_namespace, device
+from array_api_compat import device
 from numpy.typing import NDArray
 
-from d2ext.geometry.boxes import Array, Floats, signed_areas
+from d2ext.geometry.boxes import Array, Floats, namespace, signed_areas
 from d2ext.geometry.iou import Indices, host_envelopes, paired_iou, to_host
 
 Conflict = Callable[[Indices, Indices], NDArray[np.bool_]]
@@ -51,7 +51,7 @@ def polygon_nms(
 
     order = np.argsort(-to_host(scores), kind="stable")
     kept = suppress(envelopes, order, overlap_too_much)
-    return array_namespace(polygons).asarray(kept, device=device(polygons))
+    return namespace(polygons).asarray(kept, device=device(polygons))
 
 
 def suppress(envelopes: Floats, order: Indices, conflict: Conflict) -> Indices:

@@ -14,7 +14,7 @@ from d2ext.geometry.boxes import Floats, polygons_to_boxes, polygons_to_envelope
 from d2ext.geometry.iou import Indices, nearby_pairs
 from d2ext.geometry.nms import suppress
 from d2ext.inference.results import Result
-from d2ext.raster.placement import WGS84, ground_measures, on_globe, reproject, to_map
+from d2ext.raster.placement import ground_measures, on_globe, reproject, to_map, wgs84
 
 Columns = dict[str, NDArray[Any]]
 
@@ -45,7 +45,7 @@ def common_crs(results: Sequence[Result]) -> CRS | None:
     first = results[0].info.crs
     if all(result.info.crs == first for result in results):
         return first
-    return WGS84 if all(on_globe(result.info.crs) for result in results) else None
+    return wgs84() if all(on_globe(result.info.crs) for result in results) else None
 
 
 def to_features(results: Sequence[Result], crs: CRS | None) -> Features:

@@ -17,7 +17,7 @@ from d2ext.inference.predictor import Predictor
 from d2ext.inference.results import Result
 from d2ext.inference.spreadsheet import write_csv
 from d2ext.raster.info import describe
-from d2ext.raster.placement import WGS84, on_globe
+from d2ext.raster.placement import on_globe, wgs84
 from d2ext.records import Detections, Scene
 
 
@@ -107,7 +107,7 @@ def save_detections(
 
 def _write_geojson(path: Path, results: Sequence[Result]) -> None:
     placed = on_globe(common_crs(results))
-    features = to_features(results, WGS84 if placed else None)
+    features = to_features(results, wgs84() if placed else None)
     options = {"RFC7946": "YES", "COORDINATE_PRECISION": "9"} if placed else {}
     write_layer(path, features, layer=DETECTIONS, driver="GeoJSON", layer_options=options)
 
@@ -116,7 +116,7 @@ def _write_table(path: Path, results: Sequence[Result]) -> None:
     features = to_features(results, common_crs(results))
     columns = dict(features.columns)
     if on_globe(features.crs):
-        columns["longitude"], columns["latitude"] = features.centers_in(WGS84).round(9).T
+        columns["longitude"], columns["latitude"] = features.centers_in(wgs84()).round(9).T
     corners = (f"{axis}{corner}" for corner in "1234" for axis in "xy")
     columns |= dict(zip(corners, features.polygons.reshape(-1, 8).T, strict=True))
     write_csv(path, list(columns), zip(*(c.tolist() for c in columns.values()), strict=True))

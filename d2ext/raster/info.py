@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 import rasterio
@@ -28,6 +29,7 @@ Image.MAX_IMAGE_PIXELS = MAX_PHOTO_PIXELS
 
 _QUARTER_TURNED = (5, 6, 7, 8)  # EXIF orientations that swap width and height
 _GEOCENTRIC = "EPSG:4978"
+_WARNING_FILTERS = Lock()  # all threads share them
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,16 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: cannot read this image ({cause}). Replace it.") from error
 
 
+@contextmanager
+def without_place_warning() -> Iterator[None]:
+    """Keep rasterio from warning that a file it opens is not georeferenced."""
+    ignoring = warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning)
+    with _WARNING_FILTERS, ignoring:
+        yield
+
+
 def open_tiff(path: Path) -> rasterio.DatasetReader:
-    with reading(path), warnings.catch_warnings():
-        warnings.simplefilter("ignore", NotGeoreferencedWarning)
+    with reading(path), without_place_warning():
         # Naming the driver keeps a disguised VRT from reading other files or addresses.
         return rasterio.open(path.absolute(), driver="GTiff")
 

@@ -1,6 +1,7 @@
 """From pixels to the map, in float64: float32 steps by a quarter meter at UTM northings."""
 
 import math
+from functools import cache
 
 import numpy as np
 import rasterio.warp
@@ -11,8 +12,12 @@ from rasterio.transform import Affine
 from d2ext.geometry.boxes import Floats, polygons_to_boxes, upright
 from d2ext.raster.info import ImageInfo
 
-with rasterio.Env():  # tells PROJ where its database is
-    WGS84 = CRS.from_epsg(4326)
+
+@cache
+def wgs84() -> CRS:
+    """Return longitude and latitude. This opens PROJ's database, which most commands never need."""
+    with rasterio.Env():  # tells PROJ where it is
+        return CRS.from_epsg(4326)
 
 
 def on_globe(crs: CRS | None) -> bool:
@@ -45,7 +50,7 @@ def reproject(points: Floats, source: CRS | None, target: CRS | None) -> Floats:
 def may_touch(first: ImageInfo, second: ImageInfo) -> bool:
     """Tell whether two images' frames meet on the map."""
     # Degrees, since ground far from an image can lie outside its projection.
-    crs = None if first.crs == second.crs else WGS84
+    crs = None if first.crs == second.crs else wgs84()
     outlines = (
         shapely.polygons(to_map(upright(np.array([[0.0, 0.0], [i.width, i.height]])), i, crs))
         for i in (first, second)

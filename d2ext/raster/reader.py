@@ -5,17 +5,17 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Self
 
-import cv2
 import numpy as np
 import rasterio
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.windows import Window as TiffWindow
 
 from d2ext.errors import InputError
 from d2ext.raster.blocks import Blocks
 from d2ext.raster.info import describe, is_tiff, open_tiff, reading
+from d2ext.raster.png import read_png
 from d2ext.raster.windows import Window
 
 Pixels = NDArray[np.uint8]  # (H, W, 3), RGB
@@ -24,6 +24,7 @@ _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 _SPECK = np.ones((7, 7), np.uint8)
 _SAMPLE_BLOCKS = 128
 _SAMPLES_PER_BLOCK = 4096
+_STRIP_PIXELS = 2**18
 
 
 class Raster(ABC):
@@ -95,6 +96,9 @@ def array_raster(image: NDArray[Any], scale: float = 1.0) -> Raster:
 def _decode(path: Path) -> Pixels:
     info = describe(path)
     with Image.open(path) as photo:
+        if _is_plain_png(photo):
+            photo.verify()  # GDAL would not notice that the file is cut off
+            return read_png(path)
         if "exif" in photo.info:
             ImageOps.exif_transpose(photo, in_place=True)
         if info.dtype != "uint8":
@@ -102,7 +106,24 @@ def _decode(path: Path) -> Pixels:
         if photo.has_transparency_data:
             rgba = np.asarray(photo.convert("RGBA"))
             return rgba[..., :3] * (rgba[..., 3:] > 0)
-        return np.asarray(photo if photo.mode == "RGB" else photo.convert("RGB"))
+        return _rgb_of(photo)
+
+
+def _is_plain_png(photo: ImageFile.ImageFile) -> bool:
+    # The mode says RGB for 16 bits too; the layout of the stored pixels does not.
+    is_rgb = photo.format == "PNG" and [tile[3] for tile in photo.tile] == ["RGB"]
+    return is_rgb and not (photo.has_transparency_data or "exif" in photo.info)
+
+
+def _rgb_of(photo: Image.Image) -> Pixels:
+    """Copy by strips, since Pillow makes two more copies of what it hands to NumPy."""
+    width, height = photo.size
+    pixels = np.empty((height, width, 3), np.uint8)
+    rows = max(_STRIP_PIXELS // width, 1)
+    for top in range(0, height, rows):
+        strip = photo.crop((0, top, width, min(top + rows, height)))
+        pixels[top : top + rows] = strip if strip.mode == "RGB" else strip.convert("RGB")
+    return pixels
 
 
 def _to_rgb(values: NDArray[Any]) -> Pixels:
@@ -116,6 +137,8 @@ class _InMemory(Raster):
     def __init__(self, path: Path, pixels: Pixels, scale: float) -> None:
         super().__init__(path, pixels.shape[1], pixels.shape[0], scale)
         if scale != 1:
+            import cv2  # slow to load, and most images need none of it
+
             method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
             # Given a size, OpenCV would stretch by its rounding error.
             fy, fx = (max(scale, 1 / side) for side in pixels.shape[:2])
@@ -208,6 +231,8 @@ class _Tiff(Raster):
             # A pixel is missing only if all its bands are: one band can equal nodata by chance.
             present = (values != file.nodata).any(axis=0)
             if file.nodata == 255 and values.dtype == np.uint8:
+                import cv2
+
                 # Overexposed specks are as white as the collar, and dead crowns have many.
                 present = cv2.morphologyEx(present.view(np.uint8), cv2.MORPH_CLOSE, _SPECK) > 0
             valid = present if valid is None else valid & present

@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 import rasterio
@@ -7,6 +8,7 @@ from rasterio.transform import Affine
 
 from d2ext.errors import InputError
 from d2ext.raster.info import describe
+from d2ext.raster.png import write_stored_png
 from d2ext.raster.reader import array_raster, open_raster
 from d2ext.raster.windows import Window
 
@@ -231,3 +233,36 @@ def test_real_rasters_agree_with_gdal(real_data):
     with rasterio.open(path := real_data / "rasters/bgra_uint16.tif") as file:
         valid = file.read([4])[0] > 0
     assert np.array_equal(read(path)[..., 0], valid * round(10_000 / (2**14 - 1) * 255))
+
+
+@pytest.mark.parametrize("depth", [8, 16])
+def test_a_color_png_is_read_at_either_depth(tmp_path, depth):
+    pixels = SCENE if depth == 8 else widened(65535)
+    cv2.imwrite(path := tmp_path / "a.png", pixels[..., ::-1])
+    assert np.array_equal(read(path), SCENE)
+
+
+def test_the_transparent_color_of_a_png_is_black(tmp_path):
+    Image.fromarray(with_collar(SCENE, 7)).save(path := tmp_path / "a.png", transparency=(7, 7, 7))
+    assert np.array_equal(read(path), with_collar(SCENE, 0))
+
+
+def test_a_png_with_too_few_rows_is_named(tmp_path):
+    write_stored_png(path := tmp_path / "a.png", SCENE)
+    write_stored_png(short := tmp_path / "b.png", SCENE[:50])
+    path.write_bytes(path.read_bytes()[:33] + short.read_bytes()[33:])  # the header, and the rest
+    with pytest.raises(InputError, match=r"a\.png: cannot read this image"):
+        read(path)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_large_jpeg_has_the_pixels_that_pillow_gives(tmp_path, mode):
+    Image.fromarray(forest(701, 900)).convert(mode).save(path := tmp_path / "a.jpg")
+    assert np.array_equal(read(path), Image.open(path).convert("RGB"))
+
+
+@pytest.mark.parametrize("pixels", [SCENE, SCENE[:1, :1], SCENE[3::2, ::-1], forest(300, 400)])
+def test_other_programs_read_a_stored_png(tmp_path, pixels):
+    write_stored_png(path := tmp_path / "a.png", pixels)
+    assert np.array_equal(Image.open(path), pixels)
+    assert np.array_equal(cv2.imread(path, cv2.IMREAD_COLOR_RGB), pixels)
