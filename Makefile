@@ -2,7 +2,7 @@
 INSTALLER ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 BIN := $(CURDIR)/.conda/bin
 
-.PHONY: demo test lint env
+.PHONY: demo test lint bench env
 
 demo: env
 	"$(BIN)/d2ext" demo --output output/demo
@@ -15,6 +15,11 @@ lint: env
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+
+# Against the peers, on a quiet machine. Options: ROWS="nms score", DATA=folder, REPEATS=5.
+bench: env .peers/.created
+	"$(BIN)/python" -m benchmarks $(ROWS) \
+	    $(if $(DATA),--data "$(DATA)") $(if $(REPEATS),--repeats $(REPEATS))
 
 env: .conda/.installed
 
@@ -29,4 +34,10 @@ env: .conda/.installed
 
 .conda/.installed: .conda/.created pyproject.toml setup.py
 	"$(BIN)/python" -m pip install --quiet --no-build-isolation --root-user-action ignore --editable ".[train,dev]"
+	touch $@
+
+.peers/.created: benchmarks/peers.yml
+	@test -n "$(INSTALLER)" || { echo "The peers need micromamba, mamba or conda on PATH."; exit 1; }
+	rm -rf .peers
+	"$(INSTALLER)" env create --yes --quiet --prefix "$(CURDIR)/.peers" --file $<
 	touch $@

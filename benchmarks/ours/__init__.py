@@ -1,0 +1,1 @@
+"""d2ext's side of each row, by the paths that its commands take."""

@@ -1,0 +1,118 @@
+"""Prediction with a model that was stored, and opened again as `d2ext predict` opens it."""
+
+from pathlib import Path
+from tempfile import mkdtemp
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.calibration import CANDIDATES, DETECTIONS, ClassLayers, settle_norms
+from benchmarks.ours.networks import SMALL_PWOOD, Network
+from benchmarks.task import Facts, Job, Task
+from d2ext.config import build
+from d2ext.inference.card import DEFAULT_SCORE_THRESHOLD, ModelCard
+from d2ext.inference.journal import Journal
+from d2ext.inference.loading import load_model
+from d2ext.inference.output import write_results
+from d2ext.inference.parts import describe_architecture, registered_parts
+from d2ext.inference.predictor import Predictor
+from d2ext.inference.results import Result
+from d2ext.inference.store import save_model
+from d2ext.inference.survey import survey, work_folder
+from d2ext.modeling.detector import Detector
+from d2ext.raster.reader import Pixels
+from d2ext.raster.windows import Tiling
+from d2ext.records import Detections, Scene
+from pwood.meta_arch import PWOOD
+
+_UNTRAINED_CENTERNESS = 0.5
+
+
+def one_tile(network: Network, job: Job, *, float32: bool) -> Task:
+    """From pixels in memory to detections. Like the peers, it has no cut on the final score."""
+    tiles = job.load(network.tiles)["images"][:1]
+    folder = job.path(f"{network.tiles}_model")
+    if not folder.exists():  # both precisions get the same weights
+        detector, card = _untrained(network, Tiling(tiles.shape[1], 0))
+        if isinstance(detector, PWOOD):
+            threshold = detector.proposal_generator.min_probability
+            _class_layers(detector, tiles, threshold).admit(job.per_tile(CANDIDATES))
+        save_model(folder, detector, card)
+    predictor = load_model(folder, device="cpu", float32=float32)
+
+    def facts(found: Detections) -> Facts:
+        return {
+            "candidates": int((predictor.network(tiles)[1] > 0).sum()),
+            "detections": len(found),
+            "threads": torch.get_num_threads(),
+        }
+
+    return Task(lambda: predictor.predict(tiles[0], min_score=0.0), facts)
+
+
+def mosaic(job: Job) -> Task:
+    """From the GeoTIFF to a GeoPackage, with the journal that lets a run resume."""
+    samples = job.load(SMALL_PWOOD.tiles)["images"]
+    detector, card = _untrained(SMALL_PWOOD, Tiling(job.tile, job.overlap))
+    assert isinstance(detector, PWOOD)
+
+    def stored() -> Predictor:
+        save_model(job.path("mosaic_model"), detector, card)
+        return load_model(job.path("mosaic_model"), device="cpu")
+
+    def detections() -> float:
+        predictor = stored()
+        return float(np.mean([len(predictor.predict(tile)) for tile in samples]))
+
+    settle_norms(detector, lambda: detector.dense(_tensor(samples)))
+    layers = _class_layers(detector, samples, DEFAULT_SCORE_THRESHOLD / _UNTRAINED_CENTERNESS)
+    layers.aim(job.per_tile(DETECTIONS), detections)
+    predictor = stored()
+
+    def run(name: str = "mosaic") -> tuple[Result, Path]:
+        output = Path(mkdtemp(dir=job.scratch), "found.gpkg")
+        scenes = [Scene(name, job.path(f"{name}.tif"))]
+        results, failures = survey(
+            predictor, scenes, work_folder(output), min_score=card.score_threshold
+        )
+        if failures:
+            raise failures[0]
+        write_results(output, results, predictor.card)
+        return results[0], work_folder(output)
+
+    def facts(outcome: tuple[Result, Path]) -> Facts:
+        result, work = outcome
+        tiles = Journal(next(work.glob("*.tiles"))).recover()
+        return {
+            "tiles": len(tiles),
+            "unmerged": sum(len(found) for _, found in tiles),
+            "detections": len(result.found),
+            "threads": torch.get_num_threads(),
+        }
+
+    return Task(run, facts, warm_up=lambda: run("corner"))
+
+
+def _untrained(network: Network, tiling: Tiling) -> tuple[Detector, ModelCard]:
+    config = network.config()
+    torch.manual_seed(0)
+    detector = build(config.model).eval()
+    return detector, ModelCard(
+        classes=network.classes,
+        known={name: name for name in network.classes},
+        tiling=tiling,
+        rotated=detector.rotated,
+        open_set=detector.open_set,
+        nms_threshold=detector.nms_threshold,
+        architecture=describe_architecture(config.model, registered_parts()),
+    )
+
+
+def _class_layers(detector: PWOOD, tiles: Pixels, threshold: float) -> ClassLayers:
+    layers = [m for name, m in detector.named_modules() if name.endswith(detector.class_layers)]
+    return ClassLayers(layers, lambda: detector.dense(_tensor(tiles)).logits, threshold)
+
+
+def _tensor(tiles: Pixels) -> Tensor:
+    return torch.from_numpy(tiles).permute(0, 3, 1, 2)
