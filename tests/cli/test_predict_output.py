@@ -1,15 +1,13 @@
-import csv
+"""`d2ext predict`: its options and output formats."""
+
 import json
 import os
-import re
 import shutil
-import signal
 import sqlite3
 import subprocess
 import sys
 import zipfile
 from contextlib import closing
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -17,42 +15,16 @@ import pyogrio
 import pytest
 import rasterio.warp
 import shapely
+from cli.predicting import SCENE, TREES, features, predict, table
 from inference import blobs
-from inference.blobs import BLUE, EAST, NORTH, UTM, blob_model, forest, grid, write_tiff
+from inference.blobs import EAST, NORTH, UTM, blob_model, forest, grid, write_tiff
 from PIL import Image
 from rasterio.transform import Affine
 
 import d2ext
-from d2ext.cli import main
-from d2ext.formats import layers
 from d2ext.formats.task1 import read_task1
 
-TREES = [(10, 20, 30, 60), (70, 70, 100, 90)]
-SCENE = forest(300, 200, [*TREES, (200, 100, 220, 120, BLUE), (250, 20, 260, 30, (51, 0, 0))])
-
-
-@pytest.fixture(autouse=True)
-def model(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blobs.use_blobs(monkeypatch.setattr, model := blob_model())
-    return model
-
-
-def predict(*arguments, picture=False):
-    return main(["predict", "model", *map(str, arguments), *["--no-overview"] * (not picture)])
-
-
-def features(path, layer="detections"):
-    """Return a layer's rows from west to east, each with its shape under "shape"."""
-    found = layers.read_layer(Path(path), layer)
-    columns = found.columns | {"shape": found.geometries}
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return sorted(rows, key=lambda row: row["x"])
-
-
-def table(path):
-    with Path(path).open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
+pytestmark = pytest.mark.usefixtures("blob_predictor")
 
 
 def gdal(tool, *arguments):
@@ -229,52 +201,6 @@ def test_pycocotools_scores_the_results():
     assert scorer.stats[0] == pytest.approx(1)
 
 
-@pytest.mark.parametrize("other_crs", [UTM, "+proj=tmerc +lon_0=117 +k=0.9996 +datum=WGS84"])
-def test_an_object_in_two_mosaics_counts_once_and_whole(other_crs):
-    pixels = forest(300, 100, [(10, 10, 30, 30), (120, 10, 140, 30), (190, 50, 230, 80)])
-    pixels[50:80, 190:200, 0] = 250  # the piece in the first mosaic has the best score
-    write_tiff(Path("in/a.tif"), pixels[:, :200])
-    pixels[50:80, 190:200, 0] = 230
-    east = EAST + 10 - 500_000 * (other_crs != UTM)
-    write_tiff(Path("in/b.tif"), pixels[:, 100:], crs=other_crs, transform=grid(east=east))
-    predict("in", "--output", "a.gpkg")
-    assert [row["length_px"] for row in features("a.gpkg")] == [20, 20, 40]
-    predict("in", "--output", "b.gpkg", "--keep-duplicates")
-    assert len(features("b.gpkg")) == 5
-
-
-@pytest.mark.parametrize(("color", "left"), [((20, 20, 130), 3), ((130, 20, 20), 2)])
-def test_one_large_box_does_not_absorb_two_trees(color, left, capsys):
-    write_tiff(Path("in/a.tif"), forest(128, 128, [(20, 40, 40, 60), (70, 40, 90, 60)]))
-    write_tiff(Path("in/b.tif"), forest(128, 128, [(10, 10, 110, 110, color)]))
-    predict("in", "--output", "a.csv")
-    sizes = [float(row["length_px"]) for row in table("a.csv")]
-    assert (sizes.count(20), len(sizes)) == (2, left)
-    assert ("Removed 1 duplicate " in capsys.readouterr().out) == (left == 2)
-
-
-def test_stands_say_how_much_of_them_has_data():
-    pixels = forest(300, 200)
-    pixels[:, :100] = 0
-    write_tiff(Path("in/a.tif"), pixels)
-    write_tiff(Path("in/b.tif"), forest(100, 200), transform=grid(east=EAST + 25))
-    spans = [(1, 9), (5, 15), (12, 34), (25, 125)]
-    shapes = shapely.to_wkb([shapely.box(EAST + a, NORTH - 20, EAST + b, NORTH) for a, b in spans])
-    pyogrio.raw.write("s.gpkg", shapes, [], [], geometry_type="Polygon", crs=UTM)
-    assert predict("in", "--output", "a.gpkg", "--stands", "s.gpkg") == 0
-    rows = [(float(row["covered"]), row["count_tree"]) for row in table("a.stands.csv")]
-    assert rows == [(0, ""), (0.5, "0"), (1, "0"), (0.1, "0")]
-
-
-@pytest.mark.parametrize("suffix", [".tif", ".png"])
-def test_a_name_that_is_not_utf8_does_not_stop_the_others(capsys, suffix):
-    Path("in").mkdir()
-    for stem in ("a", "\udcd1\udcf9"):
-        Image.fromarray(SCENE).save(f"in/{stem}{suffix}")
-    assert predict("in", "--output", "a.csv") == 1
-    assert "Rename" in capsys.readouterr().err and len(table("a.csv")) == 3
-
-
 def test_a_scale_builds_on_the_models_own(monkeypatch):
     blobs.use_blobs(monkeypatch.setattr, blob_model(scale=0.5))
     assert d2ext.load_model("model", scale=3).card.tiling.scale_for(None) == 1.5
@@ -287,25 +213,6 @@ def test_ids_do_not_depend_on_the_threshold_or_on_other_inputs():
     predict("a.tif", "b.tif", "--output", "two.csv", "--min-score", 0.1)
     one, two = ({row["id"]: row["x"] for row in table(f"{name}.csv")} for name in ("one", "two"))
     assert len(two) == 8 and one.items() < two.items()
-
-
-def test_counts_per_stand(capsys):
-    write_tiff(Path("a.tif"), SCENE)
-    # The first tree's center lies on the border of the first two stands.
-    spans = {"west": (0, 2), "=east": (2, 15), "rocks": (15, 30), "far": (900, 990)}
-    shapes = [shapely.box(EAST + a, NORTH - 20, EAST + b, NORTH) for a, b in spans.values()]
-    stands = [
-        dict(type="Feature", properties=dict(name=name), geometry=shape.__geo_interface__)
-        for name, shape in zip(spans, shapes, strict=True)
-    ]
-    crs = dict(type="name", properties=dict(name=UTM))
-    Path("s.geojson").write_text(
-        json.dumps(dict(type="FeatureCollection", crs=crs, features=stands))
-    )
-    assert predict("a.tif", "--output", "a.gpkg", "--stands", "s.geojson") == 0
-    rows = [(r["name"], r["count_tree"], r["count_unknown"]) for r in table("a.stands.csv")]
-    assert rows == [("west", "1", "0"), ("'=east", "1", "0"), ("rocks", "0", "1"), ("far", "", "")]
-    assert "Counts for 3 of 4 stands" in capsys.readouterr().out
 
 
 def test_the_picture_outlines_the_tree_and_is_no_input_next_time(capsys):
@@ -321,33 +228,6 @@ def test_the_picture_outlines_the_tree_and_is_no_input_next_time(capsys):
     assert "in 1 image: b.csv" in capsys.readouterr().out
 
 
-def test_bad_files_are_reported_and_do_not_stop_the_others(capsys, model):
-    write_tiff(Path("in/good.tif"), SCENE)
-    cut = write_tiff(Path("in/cut.tif"), SCENE, transform=grid(east=EAST + 99))
-    whole = cut.read_bytes()
-    cut.write_bytes(whole[: len(whole) * 4 // 5])
-    Path("in/text.tif").write_text("no image")
-    Image.fromarray(SCENE).save("in/plain.png")
-    assert predict("in", "--output", "a.gpkg") == 1
-    lines = capsys.readouterr().err.splitlines()
-    assert sorted(line.split(": ")[2] for line in lines) == [
-        "in/cut.tif",
-        "in/plain.png",
-        "in/text.tif",
-    ]
-    assert {row["source"] for row in features("a.gpkg")} == {"good.tif"}
-    cut.write_bytes(whole)
-    model.network.tiles = 0
-    assert predict("in/good.tif", cut, "--output", "a.gpkg", "--overwrite") == 0
-    assert len(features("a.gpkg")) == 4 and model.network.tiles == 8  # only the repaired file
-
-
-def test_nothing_is_written_if_every_file_is_bad():
-    Path("a.tif").write_text("no image")
-    assert predict("a.tif", "--output", "a.gpkg") == 1
-    assert [path.name for path in Path().iterdir()] == ["a.tif"]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -361,12 +241,12 @@ def test_nothing_is_written_if_every_file_is_bad():
         (["--output", "a.csv", "--resolution", "0.001"], "enlarged 100 times"),
     ],
 )
-def test_bad_input_is_one_line_before_any_work(capsys, model, arguments, message):
+def test_bad_input_is_one_line_before_any_work(capsys, blob_predictor, arguments, message):
     write_tiff(Path("in/a.tif"), SCENE)
     Path("old.gpkg").write_text("reviewed")
     assert predict("in", *arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert message in line and model.network.tiles == 0
+    assert message in line and blob_predictor.network.tiles == 0
     assert Path("old.gpkg").read_text() == "reviewed" and Path("in/a.tif").exists()
 
 
@@ -380,85 +260,10 @@ def test_a_geopackage_that_is_open_elsewhere_is_not_replaced(capsys):
 
 
 @pytest.mark.parametrize("option", [["--resolution", 0.2], ["--scale", 0.5]])
-def test_resampling_by_option(model, option):
+def test_resampling_by_option(blob_predictor, option):
     predict(write_tiff(Path("a.tif"), SCENE), "--output", "a.gpkg", *option)
-    assert model.network.tiles == 2
+    assert blob_predictor.network.tiles == 2
     assert features("a.gpkg")[0]["x"] == pytest.approx(EAST + 2, abs=0.1, rel=0)
-
-
-def in_subprocess(*arguments, launcher=(), **environment):
-    command = [sys.executable, *launcher, blobs.__file__, "predict", "model", *arguments]
-    return subprocess.run(
-        [*command, "--no-overview"],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-
-
-def write_mosaics():
-    for index, width in enumerate([300, 120, 1200]):
-        trees = [(x, y, x + 20, y + 20) for x in range(5, width - 20, 70) for y in (30, 110, 410)]
-        write_tiff(
-            Path(f"in/{index}.tif"), forest(width, 500, trees), transform=grid(east=index * 1e3)
-        )
-
-
-def test_a_killed_run_resumes_and_gives_the_same_result(model):
-    write_mosaics()
-    predict("in", "--output", "whole.csv")
-    total, model.network.tiles = model.network.tiles, 0
-    killed = in_subprocess("in", "--output", "a.csv", KILL_AFTER_TILES="1")
-    assert killed.returncode == -signal.SIGKILL and not Path("a.csv").exists()
-    assert predict("in", "--output", "a.csv") == 0
-    assert model.network.tiles == total - 64  # one batch was done
-    assert Path("a.csv").read_bytes() == Path("whole.csv").read_bytes()
-    assert not list(Path().glob(".*"))
-
-
-def test_a_terminal_shows_the_time_to_go(monkeypatch, capsys):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr("tqdm.std.time", count().__next__)  # each look at the clock takes a second
-    write_mosaics()
-    predict("in", "--output", "a.csv")
-    updates = re.findall(r"(\d+)%.*? so far, \d+:\d+ to go", capsys.readouterr().err)
-    shares = list(map(int, updates))
-    assert len(set(shares)) > 2 and shares == sorted(shares) and shares[-1] == 100
-
-
-def test_work_under_other_settings_is_not_resumed():
-    write_tiff(Path("in/a.tif"), SCENE)
-    Path("in/bad.tif").touch()
-    predict("in", "--output", "a.csv")
-    predict("in", "--output", "a.csv", "--overwrite", "--min-score", 0.1)
-    assert len(table("a.csv")) == 4
-    write_tiff(Path("in/a.tif"), forest(300, 200))
-    predict("in", "--output", "a.csv", "--overwrite", "--min-score", 0.1)
-    assert not table("a.csv")
-
-
-def test_two_processes_share_the_images_under_torchrun(model):
-    write_mosaics()
-    predict("in", "--output", "whole.csv")
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    done = in_subprocess("in", "--output", "a.csv", launcher=launcher)
-    assert done.returncode == 0, done.stderr
-    tiles = [int(line.split()[3]) for line in done.stdout.splitlines() if line.startswith("rank")]
-    assert len(tiles) == 2 and min(tiles) > 0 and sum(tiles) == model.network.tiles
-    assert Path("a.csv").read_bytes() == Path("whole.csv").read_bytes()
-
-
-def test_the_first_process_reports_what_failed_in_another(monkeypatch, capsys):
-    write_tiff(Path("in/a.tif"), SCENE)
-    Path("in/bad.tif").touch()
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    for rank, status in [("1", 0), ("0", 1)]:
-        monkeypatch.setenv("RANK", rank)
-        assert predict("in", "--output", "a.csv") == status
-    assert capsys.readouterr().err.count("bad.tif: cannot read") == 1
-    assert len(table("a.csv")) == 3
 
 
 def test_the_python_api():
