@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import shapely
@@ -15,7 +14,7 @@ from d2ext.formats.fields import plain
 from d2ext.formats.source import Source
 from d2ext.formats.text import some
 from d2ext.raster.info import ImageInfo
-from d2ext.raster.placement import may_touch, to_map, to_pixels
+from d2ext.raster.placement import moved_between, touching
 from d2ext.records import Objects, Scene
 
 _AREA_NAME = re.compile(r"labell?edareas?$")
@@ -100,10 +99,13 @@ def _restricted(
             "Check its CRS, or give the GeoTIFF with --images."
         )
     labels = {s.image: s.objects for s in scenes if s.image in rasters and s.objects is not None}
+    with_objects = [image for image, objects in labels.items() if objects]
+    near = touching(*([rasters[image] for image in each] for each in (ground, with_objects)))
+    others = ([with_objects[row] for row in rows] for rows in near)
     ground = {
         image: area
-        for image, whole in ground.items()
-        if (area := _without_objects_of_others(whole, image, labels, rasters)).area > 0
+        for (image, whole), around in zip(ground.items(), others, strict=True)
+        if (area := _without_objects_of_others(whole, image, around, labels, rasters)).area > 0
     }
     result = []
     for scene in scenes:
@@ -137,24 +139,25 @@ def _namesake(area: layers.Layer, source: Source) -> Path | None:
 def _without_objects_of_others(
     area: shapely.Geometry,
     image: Path,
+    neighbors: Sequence[Path],
     labels: dict[Path, Objects],
     rasters: dict[Path, ImageInfo],
 ) -> shapely.Geometry:
     """Where rasters overlap, an object labeled on only one must not be background in another."""
     raster = rasters[image]
     own = _outlines(labels.get(image, Objects()))
-    for other, objects in labels.items():
-        if other == image or not objects or not may_touch(rasters[other], raster):
+    for other in neighbors:
+        if other == image:
             continue
         if image in labels:
-            foreign = _moved(_outlines(objects), rasters[other], raster)
+            foreign = moved_between(_outlines(labels[other]), rasters[other], raster)
             foreign = foreign[shapely.intersects(foreign, _frame(raster))]
             twins = shapely.STRtree(own).query(shapely.centroid(foreign), "intersects")[0]
             hidden = shapely.union_all(np.delete(foreign, twins))
             if not hidden.is_empty:
                 area = area.difference(hidden.difference(shapely.union_all(own)))
         else:  # nothing shows that anyone looked at this raster there
-            area = area.difference(_moved(_frame(rasters[other]), rasters[other], raster))
+            area = area.difference(moved_between(_frame(rasters[other]), rasters[other], raster))
     return area
 
 
@@ -167,7 +170,3 @@ def _outlines(objects: Objects) -> layers.Geometries:
     flat = shapely.area(hulls) == 0
     hulls[flat] = shapely.buffer(hulls[flat], _POINT_RADIUS)
     return hulls
-
-
-def _moved(shapes: Any, source: ImageInfo, target: ImageInfo) -> Any:
-    return shapely.transform(shapes, lambda xy: to_pixels(to_map(xy, source, target.crs), target))

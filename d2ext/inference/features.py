@@ -87,7 +87,8 @@ def without_duplicates(results: Sequence[Result], *, across_classes: bool) -> li
     order = np.lexsort((-scores * np.sqrt(areas), spans_several))
     kept = np.zeros(len(order), bool)
     kept[suppress(envelopes, order, same_object)] = True
-    thinned = {r: replace(r, found=r.found[kept[mosaic == i]]) for i, r in enumerate(placed)}
+    parts = np.split(kept, np.searchsorted(mosaic, np.arange(1, len(placed))))
+    thinned = {r: replace(r, found=r.found[own]) for r, own in zip(placed, parts, strict=True)}
     return [thinned.get(result, result) for result in results]
 
 

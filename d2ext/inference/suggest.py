@@ -1,5 +1,6 @@
 """Choosing the tiles that are most worth labeling, and writing them with draft labels."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,9 @@ from d2ext.formats import voc
 from d2ext.geometry.boxes import Floats, upright
 from d2ext.geometry.iou import Indices
 from d2ext.inference.results import Result
-from d2ext.raster.info import ImageInfo, describe
-from d2ext.raster.placement import may_touch, on_globe, to_map, to_pixels
-from d2ext.records import UNKNOWN, Detections, Kind, Objects, Scene
+from d2ext.raster.info import describe
+from d2ext.raster.placement import moved_between, on_globe, touching
+from d2ext.records import UNKNOWN, Detections, Kind, Objects, Origin, Scene
 
 _MAX_OVERLAP = 0.25  # share of a tile that may be labeled, or suggested, already
 _NEIGHBOR_DISCOUNT = 0.6
@@ -59,27 +60,30 @@ def choose_tiles(
         shared = shapely.area(shapely.intersection(frames[rows], ground))
         worth[rows[shared > _MAX_OVERLAP * shapely.area(frames[rows])]] = 0
 
-    done = [(s, describe(s.image)) for s in labeled if s.image and s.objects is not None]
-    for number, result in enumerate(results):
-        own = np.flatnonzero(owner == number)
+    tiles_of = np.split(np.arange(len(tiles)), np.searchsorted(owner, np.arange(1, len(results))))
+    for result, own, done in zip(results, tiles_of, _labeled_ground(results, labeled), strict=True):
         points = shapely.points(result.found.polygons.mean(axis=1))
         rows, inside = shapely.STRtree(points).query(frames[own])
         worth[own] = np.bincount(rows, doubt(result.found, threshold)[inside], len(own))
-        rule_out(own[worth[own] > 0], shapely.union_all(list(_labeled_ground(result, done))))
+        rule_out(own[worth[own] > 0], done)
+    # Images without a place would all meet, at the origin.
+    placed = {n: result.info for n, result in enumerate(results) if on_globe(result.info.crs)}
+    infos, numbered = list(placed.values()), list(placed)
+    neighbors = dict(zip(placed, touching(infos, infos), strict=True))
     chosen: list[Tile] = []
     while len(chosen) < count and worth[best := worth.argmax()] > 0:
         chosen.append(tiles[best])
-        own = np.flatnonzero((owner == owner[best]) & (worth > 0))
+        own = tiles_of[owner[best]]
+        own = own[worth[own] > 0]
         distances = np.linalg.norm(centers[own] - centers[best], axis=1) / (_NEIGHBORHOOD * size)
         worth[own] *= (1 - _NEIGHBOR_DISCOUNT * np.exp(-(distances**2))) * (
             1 - _SAME_IMAGE_DISCOUNT
         )
         rule_out(own, frames[best])
-        if on_globe((info := results[owner[best]].info).crs):  # other mosaics may show it too
-            picked = [(replace(tiles[best].source, labeled_area=frames[best]), info)]
-            for number, result in enumerate(results):
-                for ground in _labeled_ground(result, picked):
-                    rule_out(np.flatnonzero((owner == number) & (worth > 0)), ground)
+        for row in neighbors.get(owner[best], ()):  # other mosaics may show it too
+            own = tiles_of[numbered[row]]
+            ground = moved_between(frames[best], placed[owner[best]], infos[row])
+            rule_out(own[worth[own] > 0], shapely.make_valid(ground))
     return chosen
 
 
@@ -109,19 +113,31 @@ def _as_labels(found: Detections, threshold: float) -> Objects:
 
 
 def _labeled_ground(
-    result: Result, labeled: Sequence[tuple[Scene, ImageInfo]]
+    results: Sequence[Result], labeled: Sequence[Scene]
 ) -> Iterator[shapely.Geometry]:
-    """Yield in its pixels the labeled scenes that are an image, lie on it, or were cut from it."""
-    for scene, info in labeled:
-        assert scene.image is not None
-        area = scene.labeled_area or shapely.box(0, 0, info.width, info.height)
-        points = shapely.get_coordinates(area)
-        if on_globe(info.crs) and on_globe(result.info.crs):
-            if not may_touch(info, result.info):
-                continue
-            points = to_pixels(to_map(points, info, result.info.crs), result.info)
-        elif scene.origin and scene.origin.scene == result.name:
-            points = (points + np.array([scene.origin.x, scene.origin.y])) / scene.origin.scale
-        elif scene.image.name != result.image.name or not scene.image.samefile(result.image):
-            continue
-        yield shapely.make_valid(shapely.set_coordinates(area, points))
+    """Yield in each image's pixels the labeled scenes that are it, lie on it, or came from it."""
+    placed, cut_from, named = [], defaultdict(list), defaultdict(list)
+    for scene in labeled:
+        if scene.image and scene.objects is not None:
+            info = describe(scene.image)
+            area = scene.labeled_area or shapely.box(0, 0, info.width, info.height)
+            named[scene.image.name].append((scene.image, info, area))
+            if scene.origin:
+                cut_from[scene.origin.scene].append((info, _in_scene(area, scene.origin)))
+            if on_globe(info.crs):
+                placed.append((info, area))
+    near = touching([result.info for result in results], [info for info, _ in placed])
+    for result, rows in zip(results, near, strict=True):
+        copies = named[result.image.name]
+        known = cut_from[result.name] + [
+            (info, area) for image, info, area in copies if image.samefile(result.image)
+        ]
+        on_map = on_globe(result.info.crs)
+        areas = [area for info, area in known if not (on_map and on_globe(info.crs))]
+        if on_map:
+            areas += [moved_between(placed[row][1], placed[row][0], result.info) for row in rows]
+        yield shapely.union_all(shapely.make_valid(areas))
+
+
+def _in_scene(area: shapely.Geometry, origin: Origin) -> shapely.Geometry:
+    return shapely.transform(area, lambda xy: (xy + np.array([origin.x, origin.y])) / origin.scale)

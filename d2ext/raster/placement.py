@@ -1,11 +1,14 @@
 """From pixels to the map, in float64: float32 steps by a quarter meter at UTM northings."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import rasterio.warp
 import shapely
+from numpy.typing import NDArray
 from rasterio.crs import CRS
 from rasterio.transform import Affine
 
@@ -47,15 +50,30 @@ def reproject(points: Floats, source: CRS | None, target: CRS | None) -> Floats:
     return np.column_stack(moved).reshape(points.shape)
 
 
-def may_touch(first: ImageInfo, second: ImageInfo) -> bool:
-    """Tell whether two images' frames meet on the map."""
-    # Degrees, since ground far from an image can lie outside its projection.
-    crs = None if first.crs == second.crs else wgs84()
-    outlines = (
-        shapely.polygons(to_map(upright(np.array([[0.0, 0.0], [i.width, i.height]])), i, crs))
-        for i in (first, second)
+def touching(first: Sequence[ImageInfo], second: Sequence[ImageInfo]) -> list[list[int]]:
+    """Return, for each of the first images, those of the second whose frames meet its own."""
+    codes: dict[CRS | None, int] = {}
+    a, b = (
+        np.array([codes.setdefault(image.crs, len(codes)) for image in images], int)
+        for images in (first, second)
     )
-    return bool(shapely.intersects(*outlines))
+    found: list[list[int]] = [[] for _ in first]
+    # Degrees where the CRSs differ, since ground far from an image can lie outside its projection.
+    for crs in [None, wgs84()] if len(codes) > 1 else [None]:
+        pairs = shapely.STRtree(_frames(second, crs)).query(_frames(first, crs), "intersects")
+        for row, other in pairs.T[(a[pairs[0]] == b[pairs[1]]) == (crs is None)].tolist():
+            found[row].append(other)
+    return [sorted(others) for others in found]
+
+
+def moved_between(shapes: Any, source: ImageInfo, target: ImageInfo) -> Any:
+    """Bring Shapely shapes from one image's pixels into another's."""
+    return shapely.transform(shapes, lambda xy: to_pixels(to_map(xy, source, target.crs), target))
+
+
+def _frames(images: Sequence[ImageInfo], crs: CRS | None) -> NDArray[np.object_]:
+    corners = [to_map(upright(np.array([[0.0, 0.0], [i.width, i.height]])), i, crs) for i in images]
+    return shapely.polygons(np.reshape(corners, (-1, 4, 2)))
 
 
 def ground_measures(polygons: Floats, image: ImageInfo) -> Floats:

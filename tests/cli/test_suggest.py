@@ -4,7 +4,15 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import rasterio
-from inference.blobs import EAST, NORTH, UTM, blob_model, envelopes, forest, use_blobs, write_tiff
+from inference.blobs import (
+    EAST,
+    NORTH,
+    UTM,
+    envelopes,
+    forest,
+    grid,
+    write_tiff,
+)
 from PIL import Image
 
 from d2ext.cli import main
@@ -12,11 +20,7 @@ from d2ext.data.sources import load_source
 
 SURE, DOUBTFUL, WEAK, ODD = (255, 0, 0), (80, 0, 0), (60, 0, 0), (0, 0, 255)
 
-
-@pytest.fixture(autouse=True)
-def model(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    use_blobs(monkeypatch.setattr, blob_model())
+pytestmark = pytest.mark.usefixtures("blob_predictor")
 
 
 def strip(**cells):
@@ -73,6 +77,20 @@ def test_ground_in_two_mosaics_is_suggested_once():
     for name in "ab":
         write_tiff(Path(f"in/{name}.tif"), strip(c2=[DOUBTFUL] * 2, c8=[DOUBTFUL]))
     assert suggest("in", "out") == [2, 8]
+
+
+@pytest.mark.parametrize("other_crs", [UTM, "+proj=tmerc +lon_0=117 +k=0.9996 +datum=WGS84"])
+def test_only_the_same_ground_is_left_out_among_many_mosaics(other_crs):
+    pixels = strip(c2=[DOUBTFUL] * 2, c8=[DOUBTFUL])
+    write_tiff(Path("in/a.tif"), pixels)
+    write_tiff(Path("in/far.tif"), strip(c5=[DOUBTFUL] * 3), transform=grid(north=NORTH + 1000))
+    place = grid(east=EAST - 500_000 * (other_crs != UTM))
+    write_tiff(Path("other/b.tif"), pixels, crs=other_crs, transform=place)
+    Image.fromarray(strip(c11=[WEAK])).save("in/plain.png")
+    assert suggest("other", "one", "--count", "1") == [2]
+    assert suggest("in", "two", "--exclude", "one") == [5, 8, 11]
+    Path("other/b.tif").rename("in/b.tif")
+    assert sorted(suggest("in", "three")) == [2, 5, 8, 11]
 
 
 def test_labeled_images_are_left_out(capsys):
