@@ -132,6 +132,12 @@ def rename_classes(scenes: Sequence[Scene], known: Mapping[str, str]) -> list[Sc
     return map_objects(scenes, change)
 
 
+def scenes_to_score(scenes: Sequence[Scene], known: Mapping[str, str]) -> list[Scene]:
+    """Return the labeled scenes that have an image, with the model's class names."""
+    labeled = [scene for scene in scenes if scene.image and scene.objects is not None]
+    return rename_classes(labeled, with_own_names(known))
+
+
 def strip_unknown(scenes: Sequence[Scene]) -> list[Scene]:
     return map_objects(scenes, lambda _, objects: objects[objects.names != UNKNOWN])
 

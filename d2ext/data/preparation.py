@@ -149,11 +149,9 @@ def _validation_scenes(
     if "images" in reader and not any(s.image for s in load_source(source, **options).scenes):
         options["images"] = reader["images"]
     dataset = load_checked(source, **options)
-    known = labels.with_own_names(known)
-    if strangers := sorted(set(dataset.classes) - {*classes, *known, UNKNOWN}):
+    if strangers := sorted(set(dataset.classes) - {*classes, *known, *known.values(), UNKNOWN}):
         logger.warning(f"{source}: {', '.join(strangers)} not in the training data, so unknown.")
-    scenes = [scene for scene in dataset.scenes if scene.image and scene.objects is not None]
-    scenes = labels.rename_classes(scenes, known)
+    scenes = labels.scenes_to_score(dataset.scenes, known)
     if not labels.count_objects(labels.strip_unknown(scenes)):
         raise InputError(f"{source}: has no object of a known class. Give other --val data.")
     return scenes

@@ -5,7 +5,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from d2ext.config import build
-from d2ext.data.labels import rename_classes, with_own_names
+from d2ext.data.labels import scenes_to_score
 from d2ext.data.preparation import load_checked
 from d2ext.engine import run_folder
 from d2ext.engine.validation import predict_and_score
@@ -25,12 +25,8 @@ def evaluate_run(config: DictConfig) -> Scores:
     folder = Path(settings.init_checkpoint or Path(settings.output_dir) / run_folder.MODEL)
     detector, card = load_detector(folder, parts)
     dataset = load_checked(str(config.data.val), **config.data.reader)
-    scenes = [scene for scene in dataset.scenes if scene.image and scene.objects is not None]
-    evaluator = build(
-        config.evaluator,
-        scenes=rename_classes(scenes, with_own_names(card.known)),
-        classes=card.classes,
-    )
+    scenes = scenes_to_score(dataset.scenes, card.known)
+    evaluator = build(config.evaluator, scenes=scenes, classes=card.classes)
     return predict_and_score(
         detector.to(pick_device(settings.device)), card, evaluator, settings.amp
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
-from d2ext.data.labels import rename_classes, with_own_names
+from d2ext.data.labels import scenes_to_score, with_own_names
 from d2ext.errors import InputError
 from d2ext.evaluation.dota import DotaScorer
 from d2ext.evaluation.open_set import OpenSetScorer
@@ -31,7 +31,7 @@ def evaluate_model(predictor: Predictor, dataset: Dataset, scorer: Scorer | None
     if others:
         fate = "count as unknown" if card.open_set else "are not scored"
         logger.info(f"The model does not know {', '.join(others)}: these objects {fate}.")
-    scenes = rename_classes([scene for scene in _labeled(dataset) if scene.image], known)
+    scenes = scenes_to_score(_labeled(dataset), card.known)
     results = {
         scene.name: predictor.predict(scene.image, min_score=LOWEST_SCORE, area=scene.labeled_area)
         for scene in tqdm(scenes, desc="Predicting", unit="image", leave=False, disable=None)
