@@ -18,8 +18,8 @@ class Curve:
 
     @classmethod
     def of(cls, overlaps: Overlaps, outcome: Outcome, *classes: str) -> "Curve":
-        rows = np.isin(overlaps.found.names, classes) & ~outcome.ignored
-        objects = np.isin(overlaps.truth.names, classes) & outcome.counted
+        rows, labels = overlaps.rows_of(*classes)
+        rows, objects = rows[~outcome.ignored[rows]], outcome.counted[labels]
         return cls(overlaps.found.scores[rows], outcome.correct[rows], int(objects.sum()))
 
     @property

@@ -45,7 +45,8 @@ class DotaScorer:
         rows: dict[str, Figures] = {}
         for name, curve in curves.items():
             tight = Curve.of(overlaps, strict, name)
-            own = errors[(overlaps.found.names == name) & np.isfinite(errors)]
+            own = errors[overlaps.rows_of(name)[0]]
+            own = own[np.isfinite(own)]
             figures = {
                 "AP50": curve.area(),
                 "AP50_11point": curve.sampled(),

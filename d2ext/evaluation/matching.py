@@ -2,18 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from d2ext.formats.shapes import rows_by_name
 from d2ext.geometry.boxes import Floats, polygons_to_envelopes, upright
 from d2ext.geometry.iou import Indices, nearby_pairs, paired_iou
 from d2ext.records import Detections, Kind, Objects, Scene
 
 Mask = NDArray[np.bool_]
 Shapes = TypeVar("Shapes", Objects, Detections)
+
+_PAIRS_AT_ONCE = 16_384  # copies of the corners of all pairs would take most of the memory
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,23 @@ class Overlaps:
         rows, columns = nearby_pairs(
             boxes[0] + found_scenes[:, None] * step, boxes[1] + truth_scenes[:, None] * step
         )
-        iou = paired_iou(found.polygons[rows], truth.polygons[columns])
+        blocks = np.array_split(np.stack([rows, columns]), len(rows) // _PAIRS_AT_ONCE + 1, axis=1)
+        iou = np.concatenate([paired_iou(found.polygons[a], truth.polygons[b]) for a, b in blocks])
         point = truth.kinds[columns] == Kind.POINT
         iou[point] = _closeness(found.polygons[rows[point]], truth.polygons[columns[point], 0])
         return cls(scenes, found, found_scenes, truth, truth_scenes, rows, columns, iou)
+
+    def rows_of(self, *classes: str) -> tuple[Indices, Indices]:
+        """Return in order the detections and the labels of some classes."""
+        found, truth = (
+            np.sort(np.concatenate([np.zeros(0, int), *(rows[n] for n in {*classes} if n in rows)]))
+            for rows in self._by_class
+        )
+        return found, truth
+
+    @cached_property
+    def _by_class(self) -> list[dict[str, Indices]]:
+        return [rows_by_name(each.names.tolist()) for each in (self.found, self.truth)]
 
     def best(self, allowed: Mask, threshold: float) -> Indices:
         """Return each detection's best object among the (P,) allowed pairs, or -1 if too poor."""
@@ -72,8 +89,10 @@ class Overlaps:
 
     def match(self, threshold: float, *, count_difficult: bool = False) -> "Outcome":
         """Give each object to its best-scoring detection. A detection has no second choice."""
-        same_class = self.found.names[self.detections] == self.truth.names[self.objects]
-        objects = self.best(same_class, threshold)
+        allowed = self.iou > threshold  # first, since names are slow to compare
+        pairs = self.detections[allowed], self.objects[allowed]
+        allowed[allowed] = self.found.names[pairs[0]] == self.truth.names[pairs[1]]
+        objects = self.best(allowed, threshold)
         counted = ~self.truth.difficult | count_difficult
         hit = np.zeros(len(objects), bool)
         hit[np.unique(objects, return_index=True)[1]] = True

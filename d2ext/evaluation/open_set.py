@@ -69,12 +69,12 @@ class OpenSetScorer:
         recalls, precisions, reached = [], [], []
         ranks = hits = 0
         for name in classes:
-            rows = above & (found.names == name)
-            objects = int((outcome.counted & (truth.names == name)).sum())
+            rows, labels = overlaps.rows_of(name)
+            rows, objects = rows[above[rows]], int(outcome.counted[labels].sum())
             curve = Curve(found.scores[rows], outcome.correct[rows], objects)
             if objects:
                 recalls.append(100 * float(curve.correct.sum()) / objects)
-            if rows.any():
+            if len(rows):
                 precisions.append(100 * float(curve.precision[-1]))
             if curve.correct.any():
                 distance = np.abs(curve.recall - self.recall_level)

@@ -1,7 +1,8 @@
 """From the shapes in a label file to `Objects`. The label kind follows from the geometry."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,14 @@ class ObjectList:
 def clean_name(name: str) -> str:
     """Return a class name without the differences that nobody can see."""
     return unicodedata.normalize("NFC", name.strip())
+
+
+def rows_by_name(names: Iterable[str]) -> dict[str, NDArray[np.intp]]:
+    """Return where each name occurs, in the order in which they first do."""
+    rows = defaultdict(list)
+    for row, name in enumerate(names):
+        rows[name].append(row)
+    return {name: np.array(own) for name, own in rows.items()}
 
 
 def outline_of(shape: shapely.Geometry) -> list[float]:

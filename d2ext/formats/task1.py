@@ -2,7 +2,6 @@
 
 import re
 import zipfile
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -10,6 +9,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from d2ext.errors import InputError
+from d2ext.formats.shapes import rows_by_name
 from d2ext.records import Detections
 
 MAX_FILE_BYTES = 2 << 30
@@ -30,10 +30,7 @@ def read_task1(path: Path) -> dict[str, Detections]:
     if not parts:
         raise InputError(f"{path}: holds no Task1_<class>.txt file. Give a folder or zip of them.")
     found = Detections.concatenate(parts)
-    rows = defaultdict(list)
-    for row, image in enumerate(images):
-        rows[image].append(row)
-    return {image: found[own] for image, own in rows.items()}
+    return {image: found[own] for image, own in rows_by_name(images).items()}
 
 
 def holds_only_task1(folder: Path) -> bool:
@@ -44,8 +41,8 @@ def write_task1(path: Path, found: Mapping[str, Detections], classes: Sequence[s
     """Write a new folder, or a zip if `path` ends in .zip. DOTA's server needs every class."""
     lines: dict[str, list[str]] = {name: [] for name in classes}
     for image, detections in found.items():
-        corners = detections.polygons.reshape(-1, 8)
-        for name, score, row in zip(detections.names, detections.scores, corners, strict=True):
+        columns = detections.names, detections.scores, detections.polygons.reshape(-1, 8)
+        for name, score, row in zip(*(column.tolist() for column in columns), strict=True):
             lines[name].append(f"{image} {score:.6f} {' '.join(f'{x:.2f}' for x in row)}\n")
     files = {
         f"Task1_{_NOT_IN_FILE_NAMES.sub(lambda m: f'%{ord(m[0]):02X}', name)}.txt": "".join(own)

@@ -64,6 +64,11 @@ def test_500_objects_all_count_and_images_and_classes_stay_apart():
     assert scores.summary["AP50"] == 50 and "exact polygon IoU" in str(scores)
 
 
+def test_a_pile_of_many_pairs_is_matched_one_to_one():
+    boxes = [(0.1 * i, 0, 40, 20, 0) for i in range(200)]
+    assert score(truth(boxes), found(boxes[::-1], np.linspace(1, 0.1, 200))).ap50 == 100
+
+
 def test_weak_labels_are_scored_by_what_they_show():
     diagonal, side = found([(0, 0, 60, 8, 45)], [0.9]), 68 / 2**0.5
     assert score(truth([(0, 0, side, side, 0)], kind=Kind.HBOX), diagonal).ap50 == 100
