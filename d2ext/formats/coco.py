@@ -48,13 +48,14 @@ def _shapes(objects: Objects) -> Iterator[Entry]:
     boxes = polygons_to_envelopes(polygons)
     boxes[:, 2:] -= boxes[:, :2]
     areas = abs(signed_areas(polygons))
-    for i, polygon in enumerate(polygons):
+    columns = boxes.round(2), polygons.reshape(-1, 8), areas, objects.kinds, objects.difficult
+    for box, corners, area, kind, hard in zip(*(each.tolist() for each in columns), strict=True):
         yield {
-            "bbox": boxes[i].round(2).tolist(),
-            "segmentation": [polygon.ravel().tolist()] if objects.kinds[i] == Kind.RBOX else [],
-            "area": round(float(areas[i]), 2),
+            "bbox": box,
+            "segmentation": [corners] if kind == Kind.RBOX else [],
+            "area": round(area, 2),
             "iscrowd": 0,
-            "difficult": int(objects.difficult[i]),
+            "difficult": int(hard),
         }
 
 

@@ -11,9 +11,9 @@ from d2ext.formats.shapes import ObjectList
 from d2ext.formats.source import Format, Source
 from d2ext.formats.text import (
     content_lines,
+    first_line,
     format_number,
     is_number,
-    read_head,
     read_text,
     split_fields,
     to_numbers,
@@ -64,7 +64,7 @@ def class_word(name: str) -> str:
 def _recognizes(path: Path) -> bool:
     if path.name.startswith(("Task1_", "Task2_")):  # detections, which may be all numbers
         return False
-    _, line = next(content_lines(read_head(path)), (0, ""))
+    line = first_line(path)
     fields = split_fields(line)
     has_corners = len(fields) > 8 and all(map(is_number, fields[:8]))
     return bool(_HEADER.match(line)) or (has_corners and not yolo.is_row(fields))

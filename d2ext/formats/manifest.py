@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ def write_manifest(
     content = {
         "version": _VERSION,
         "settings": settings,
-        "tiles": {stem: asdict(origin) for stem, origin in origins.items()},
+        "tiles": {stem: vars(origin) for stem, origin in origins.items()},
         "labels": {file.relative_to(folder).as_posix(): _digest(file) for file in labels},
     }
     (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")

@@ -48,6 +48,11 @@ def content_lines(text: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
+def first_line(path: Path) -> str:
+    """Return as much of a file's first line of content as its head holds."""
+    return next((line for _, line in content_lines(read_head(path))), "")
+
+
 def split_fields(line: str) -> list[str]:
     """Split at white space, commas and semicolons. Where commas do not separate, 0,5 is 0.5."""
     if "," in line and _OTHER_SEPARATOR.search(line):

@@ -145,11 +145,11 @@ def _write_yolo(
             "Give their folder with --images."
         )
     yolo.write_names(classes, out / "data.yaml")
-    outside = 0
+    ids, outside = {name: number for number, name in enumerate(classes)}, 0
     for item in labeled:
         if item.size:
             path = _label_path(item, out / "labels", ".txt")
-            yolo.write_objects(item.objects, path, item.size, classes, oriented=oriented)
+            yolo.write_objects(item.objects, path, item.size, ids, oriented=oriented)
             fractions = item.objects.polygons / item.size
             outside += int((abs(fractions - 0.5) > 0.5 + 1e-6).any(axis=(1, 2)).sum())
     yield from _without_size(labeled, "were left out")

@@ -3,7 +3,7 @@
 A line is `class cx cy w h`, or `class x1 y1 x2 y2 ...` for an oriented box or a polygon.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ from d2ext.formats.shapes import ObjectList, upright_outline
 from d2ext.formats.source import Format, Size, Source
 from d2ext.formats.text import (
     content_lines,
+    first_line,
     format_number,
     is_number,
-    read_head,
     read_text,
     split_fields,
     to_numbers,
@@ -60,7 +60,7 @@ def read_objects(path: Path, size: Size, names: Names | None) -> Objects:
 
 
 def write_objects(
-    objects: Objects, path: Path, size: Size, classes: Sequence[str], *, oriented: bool
+    objects: Objects, path: Path, size: Size, ids: Mapping[str, int], *, oriented: bool
 ) -> None:
     """Write one image's labels, as corners or else as upright boxes."""
     rows = (objects.polygons / size).reshape(-1, 8)
@@ -68,8 +68,8 @@ def write_objects(
         low, high = np.split(polygons_to_envelopes(objects.polygons / size), 2, axis=1)
         rows = np.hstack([(low + high) / 2, high - low])
     lines = [
-        f"{classes.index(name)} {' '.join(format_number(value, 8) for value in row)}\n"
-        for name, row in zip(objects.names, rows, strict=True)
+        f"{ids[name]} {' '.join(format_number(value, 8) for value in row)}\n"
+        for name, row in zip(objects.names.tolist(), rows.tolist(), strict=True)
     ]
     path.write_text("".join(lines), encoding="utf-8")
 
@@ -150,8 +150,7 @@ def _names_in_yaml(path: Path) -> Names | None:
 
 
 def _recognizes(path: Path) -> bool:
-    _, line = next(content_lines(read_head(path)), (0, ""))
-    fields = split_fields(line)
+    fields = split_fields(first_line(path))
     if len(fields) > 100:  # the head may end inside a long polygon
         fields = fields[:99]
     # Five numbers in pixels are claimed too, so that the reader can say what is wrong.

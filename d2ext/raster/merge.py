@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from d2ext.geometry.boxes import Floats, polygons_to_envelopes, signed_areas, upright
 from d2ext.geometry.iou import Indices, intersection_areas, nearby_pairs
@@ -87,8 +85,10 @@ def _join_pieces(boxes: _Boxes, frames: Floats, *, rotated: bool) -> _Boxes:
     linked = shared > _COVERED * np.maximum(in_strip, 1)
     if not linked.any():
         return boxes
+    from scipy.sparse import coo_array, csgraph  # slow to load, and few objects are so long
+
     links = coo_array((np.ones(linked.sum()), (a[linked], b[linked])), shape=(len(found),) * 2)
-    _, groups = connected_components(links, directed=False)
+    _, groups = csgraph.connected_components(links, directed=False)
     pieces = np.union1d(a[linked], b[linked])
     pieces = pieces[np.lexsort((-found.scores[pieces], groups[pieces]))]
     _, first, owner = np.unique(groups[pieces], return_index=True, return_inverse=True)

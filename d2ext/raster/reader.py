@@ -122,7 +122,8 @@ def _rgb_of(photo: Image.Image) -> Pixels:
     rows = max(_STRIP_PIXELS // width, 1)
     for top in range(0, height, rows):
         strip = photo.crop((0, top, width, min(top + rows, height)))
-        pixels[top : top + rows] = strip if strip.mode == "RGB" else strip.convert("RGB")
+        strip = strip if strip.mode == "RGB" else strip.convert("RGB")
+        pixels[top : top + rows] = np.asarray(strip)
     return pixels
 
 

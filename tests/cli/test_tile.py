@@ -23,12 +23,19 @@ def tile(*arguments):
     return main(["tile", *map(str, arguments)])
 
 
-def test_the_defaults_without_pytorch(data, tmp_path):
-    script = "import sys; from d2ext.cli import main; main(); print('torch' in sys.modules)"
-    command = [sys.executable, "-c", script, "tile", data, tmp_path / "out"]
+def test_the_defaults_load_no_slow_library(data, tmp_path):
+    script = "import sys; from d2ext.cli import main; main(); print(sys.modules.keys() & %r)"
+    command = [
+        sys.executable,
+        "-c",
+        script % {"torch", "cv2", "scipy"},
+        "tile",
+        data,
+        tmp_path / "out",
+    ]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "into 2 tiles" in output
-    assert output.endswith("1 with 4 objects, 1 empty, 0 unlabeled.\nFalse\n")
+    assert output.endswith("1 with 4 objects, 1 empty, 0 unlabeled.\nset()\n")
     assert [scene.origin.x for scene in load_source(tmp_path / "out").scenes] == [0, 276]
 
 
