@@ -1,4 +1,7 @@
-"""Takes the figures in docs/predict.md: `python tests/inference/measure.py TASK MODEL IMAGES`.
+#!/usr/bin/env python
+"""Take the figures in docs/predict.md.
+
+Usage: tools/measure_mosaics.py sparse|dense|shift|shift_tta|export MODEL IMAGES
 
 IMAGES is a folder of photos of one size, which are pasted side by side into mosaics. Run it with
 OMP_NUM_THREADS=1, so that the network's processor time is that of one thread.
@@ -10,8 +13,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import rasterio
@@ -20,14 +26,15 @@ from rasterio.transform import Affine
 import d2ext
 from d2ext.formats.images import find_images
 from d2ext.geometry.iou import pairwise_iou
-from d2ext.raster.reader import open_raster
+from d2ext.inference.predictor import RawCandidates
+from d2ext.raster.reader import Pixels, open_raster
 
 FULL_SIZE = 64_033, 50_719
-LAYOUTS = {"tiled": dict(tiled=True), "striped": {}}
+LAYOUTS: dict[str, dict[str, Any]] = {"tiled": dict(tiled=True), "striped": {}}
 PLACE = Affine(0.05, 0, 512_345, 0, -0.05, 3_456_789)
 
 
-def collage(images, side):
+def collage(images: Sequence[Path], side: int) -> Pixels:
     photos = cycle(open_raster(image).read() for image in images)
     height, width, _ = next(photos).shape
     rows = [
@@ -36,7 +43,7 @@ def collage(images, side):
     return np.vstack(rows)[:side, :side]
 
 
-def write_mosaic(path, pixels, size, layout):
+def write_mosaic(path: Path, pixels: Pixels, size: tuple[int, int], layout: str) -> Path:
     """Put pixels into the far corner of a mosaic that is otherwise sparse."""
     (width, height), side = size, len(pixels)
     options = dict(sparse_ok=True, bigtiff="yes", compress="deflate", zlevel=1, **LAYOUTS[layout])
@@ -49,7 +56,7 @@ def write_mosaic(path, pixels, size, layout):
     return path
 
 
-def sparse(model, images, folder):
+def sparse(model: str, images: Sequence[Path], folder: Path) -> None:
     pixels = collage(images, 1824)
     alone = d2ext.load_model(model).predict(pixels).polygons.mean(axis=1) + FULL_SIZE - len(pixels)
     expected = alone * (PLACE.a, PLACE.e) + (PLACE.c, PLACE.f)
@@ -67,11 +74,11 @@ def sparse(model, images, folder):
         )
 
 
-def dense(model, images, folder):
+def dense(model: str, images: Sequence[Path], folder: Path) -> None:
     predictor = d2ext.load_model(model)
     network, inside = predictor.network, np.zeros(2)
 
-    def timed(tiles):
+    def timed(tiles: Pixels) -> RawCandidates:
         start = time.perf_counter(), time.thread_time()
         result = network(tiles)
         inside[:] += np.subtract((time.perf_counter(), time.thread_time()), start)
@@ -91,7 +98,7 @@ def dense(model, images, folder):
         )
 
 
-def shift(model, images, _, tta=False):
+def shift(model: str, images: Sequence[Path], _: Path, *, tta: bool = False) -> None:
     predictor, pixels = d2ext.load_model(model, tta=tta), collage(images, 7296)
     cuts = sorted([0.4, 0.5, 0.6, predictor.card.score_threshold])
     print("score cuts:", cuts)
@@ -102,11 +109,7 @@ def shift(model, images, _, tta=False):
         print(f"grid shifted by {offset} px:", (scores[:, None] >= cuts).sum(axis=0), flush=True)
 
 
-def shift_tta(model, images, folder):
-    shift(model, images, folder, tta=True)
-
-
-def export(model, images, folder):
+def export(model: str, images: Sequence[Path], folder: Path) -> None:
     subprocess.run([sys.executable, "-m", "d2ext", "export", model, "--output", folder / "a.onnx"])
     predictors = {
         "float32": d2ext.load_model(model, float32=True),
@@ -127,8 +130,20 @@ def export(model, images, folder):
         )
 
 
-if __name__ == "__main__":
-    task, model, images = sys.argv[1:]
-    tasks = {function.__name__: function for function in (sparse, dense, shift, shift_tta, export)}
+TASKS: dict[str, Callable[[str, Sequence[Path], Path], None]] = {
+    "sparse": sparse,
+    "dense": dense,
+    "shift": shift,
+    "shift_tta": partial(shift, tta=True),
+    "export": export,
+}
+
+
+def main(task: str, model: str, images: str) -> None:
+    files = [scene.image for scene in find_images([Path(images)]) if scene.image]
     with tempfile.TemporaryDirectory() as folder:
-        tasks[task](model, [scene.image for scene in find_images([Path(images)])], Path(folder))
+        TASKS[task](model, files, Path(folder))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
