@@ -7,11 +7,14 @@ METHODS = ["pwood", "ssopdet"]
 _COMMON = [
     "model.backbone.bottom_up.name=test_efficientnet",
     "model.backbone.bottom_up.pretrained=False",
+    "model.backbone.bottom_up.frozen_stride=0",
     "optimizer.lr_factors.bottom_up=1.0",
     "framing.scale=1.0",
     "framing.crop=64",
     "dataloader.labeled=2",
     "dataloader.unlabeled=2",
+    "phases.burn_in=0.5",
+    "phases.burn_in_steps=0",
     "train.max_iter=8",
     "train.validations=2",
     "train.workers=0",
@@ -19,7 +22,12 @@ _COMMON = [
 ]
 # Thresholds are lowered so that even an untrained teacher gives pseudo-labels.
 _OWN = {
-    "pwood": ["model.backbone.out_channels=16", "method.distillation.min_peak=0.0"],
+    "pwood": [
+        "model.backbone.out_channels=16",
+        "model.proposal_generator.min_probability=0.0",
+        "method.distillation.doubt=0.0",
+        "filters.fixed.threshold=0.001",
+    ],
     "ssopdet": [
         "layer.channels=16",
         "layer.heads=2",

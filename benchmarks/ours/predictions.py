@@ -1,5 +1,6 @@
 """Prediction with a model that was stored, and opened again as `d2ext predict` opens it."""
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -21,6 +22,7 @@ from d2ext.inference.results import Result
 from d2ext.inference.store import save_model
 from d2ext.inference.survey import survey, work_folder
 from d2ext.modeling.detector import Detector
+from d2ext.modeling.int8 import measure_ranges
 from d2ext.raster.reader import Pixels
 from d2ext.raster.windows import Tiling
 from d2ext.records import Detections, Scene
@@ -58,7 +60,8 @@ def mosaic(job: Job) -> Task:
     assert isinstance(detector, PWOOD)
 
     def stored() -> Predictor:
-        save_model(job.path("mosaic_model"), detector, card)
+        ranges = measure_ranges(detector, [_tensor(samples)])  # as training does
+        save_model(job.path("mosaic_model"), detector, replace(card, activation_ranges=ranges))
         return load_model(job.path("mosaic_model"), device="cpu")
 
     def detections() -> float:

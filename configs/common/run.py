@@ -35,9 +35,11 @@ train: dict[str, Any] = dict(
     seed=0,
     device=None,  # a GPU if there is one
     amp=True,  # bfloat16 where the hardware has it
+    int8_batches=6,  # to calibrate int8 prediction on; with 0, the model never uses it
     workers=None,  # 4 with a GPU, else 0
     max_gradient_norm=35.0,
     validations=5,
+    audits=0,  # how often to score the pseudo-labels against the labels that data.labeled hides
     log_period=20,
     hooks=[],  # lazy calls to further Detectron2 hooks
     checkpointer=dict(period=500, max_to_keep=2),

@@ -9,14 +9,15 @@ from d2ext.engine.protocols import Teacher
 from d2ext.engine.semi_trainer import LinearRamp, Phases
 from d2ext.engine.solver import adamw
 from d2ext.evaluation.evaluator import DotaEvaluator
+from d2ext.modeling.view_change import StudentViews
 from pwood.angle_coder import PhaseShiftCoder
 from pwood.cpf import FixedThreshold, MixtureFilter, PositivePeakFilter
 from pwood.criterion import Criterion, Weights
-from pwood.distillation import Distillation
 from pwood.fcos import RotatedFCOS
 from pwood.head import RotatedFCOSHead
 from pwood.meta_arch import PWOOD
 from pwood.method import PWOODMethod
+from pwood.pseudo_boxes import BoxDistillation
 from pwood.symmetry import ViewPolicy
 from pwood.watershed import Watershed
 
@@ -44,10 +45,10 @@ model = L(PWOOD)(
 )
 
 filters = dict(
-    use="cpf",
+    use="fixed",
     cpf=L(MixtureFilter)(fallback=0.02),
     eq6=L(PositivePeakFilter)(fallback=0.02),
-    fixed=L(FixedThreshold)(threshold=0.02),
+    fixed=L(FixedThreshold)(threshold=0.2),
 )
 
 method = L(PWOODMethod)(
@@ -69,8 +70,8 @@ method = L(PWOODMethod)(
     ),
     views=L(ViewPolicy)(rotate=0.0, flip=0.0, shrink=0.0, mirror=1.0),
     filter="${filters.${filters.use}}",
-    distillation=L(Distillation)(
-        pooled=True, min_peak=0.1, box=1.0, centerness=1.0, learn_angle=True
+    distillation=L(BoxDistillation)(
+        views=L(StudentViews)(share=0.35, rotation=0.5, zoom=[0.5, 2.2]), doubt=0.05, shape=0.5
     ),
 )
 
@@ -88,10 +89,10 @@ framing = L(Framing)(
 dataloader = L(Recipe)(
     crop="${fitted.crop}",
     labeled=8,
-    unlabeled=4,
+    unlabeled=16,
     near_objects=0.75,
     margin=0.2,
-    geometry=L(Geometric)(vertical_flips=True, quarter_turns=True, rotation=0.5, zoom=[0.75, 1.33]),
+    geometry=L(Geometric)(vertical_flips=True, quarter_turns=True, rotation=0.5, zoom=[0.6, 1.67]),
     colors=L(Photometric)(jitter=0.8, brightness=0.25, contrast=0.25, saturation=0.25, hue=0.02),
     strong=L(Photometric)(jitter=0.8, hue=0.03, grayscale=0.0, blur=0.3, blur_sigma=[0.1, 1.2]),
     outliner=L(Watershed)(radii=[4.0, 100.0], class_radii={}, smoothing=2.5),
@@ -99,7 +100,11 @@ dataloader = L(Recipe)(
 
 teacher = L(Teacher)(keep_frozen=False)
 phases = L(Phases)(
-    teacher_start=0.1, burn_in=0.5, unsupervised_weight=0.5, ramp=L(LinearRamp)(length=0.1)
+    teacher_start=0.1,
+    burn_in=1 / 3,
+    burn_in_steps=300,
+    unsupervised_weight=0.5,
+    ramp=L(LinearRamp)(length=0.1),
 )
 optimizer = L(adamw)(
     lr=1e-3, weight_decay=0.05, lr_factors=dict(bottom_up=0.3), decay_vectors=False

@@ -37,6 +37,8 @@ model.proposal_generator.update(in_features=["p3", "p4", "p5", "p6", "p7"], cand
 model.proposal_generator.head.update(depth=4, strides=[8, 16, 32, 64, 128], norm="GN")
 
 method.criterion.weights.update(angle=0.2, axis=0.0)
+filters.use = "cpf"
+filters.fixed.threshold = 0.02
 method.views = L(ViewPolicy)(rotate=0.95, flip=0.05, shrink=0.0, mirror=0.0)
 method.distillation = L(Distillation)(
     pooled=False, min_peak=0.05, box=10.0, centerness=10.0, learn_angle=False
@@ -56,7 +58,7 @@ dataloader.update(
 )
 evaluator.count_difficult = True
 
-train.update(max_iter=120_000, validations=38)
+train.update(max_iter=120_000, validations=38, int8_batches=0)
 train.checkpointer.period = 3200
 optimizer.update(lr=1e-4, lr_factors={}, decay_vectors=True)
 lr_multiplier.update(
@@ -68,6 +70,7 @@ teacher_update.window = 0.0
 phases.update(
     teacher_start=3200 / 120_000,
     burn_in=12_800 / 120_000,
+    burn_in_steps=0,
     unsupervised_weight=1.0,
     ramp=L(ExponentialRamp)(length=2000 / 120_000),
 )

@@ -46,15 +46,19 @@ model.update(
         channels="${layer.channels}", count=100, most_objects="${fitted.most_objects}"
     ),
     nms_threshold=1.0,
+    vote_iou=None,
+    discount_unknown=False,
+    veto_ratio=1.0,
 )
 model.encoder.depth = 6
 model.decoder.update(depth=6, refine_boxes=False)
 
-method.denoising = None
+method.update(denoising=None, student_views=None)
 method.criterion.update(iou_aware=False, unknown_target=1.0)
 method.criterion.matcher.duplicate_iou = 1.0
 filters.tiers.update(low=0.3, high=0.5)
-method.miner.update(count=5, start=0.09)
+mining.use = "multi_scale"
+method.miner.update(count=5, start=0.09, max_iou=0.3, duplicate_iou=1.0)
 method.dcpl.nms_threshold = 0.7
 alignment.use = "on"
 
@@ -69,7 +73,7 @@ dataloader.update(
     strong=L(Photometric)(jitter=0.8, hue=0.1, grayscale=0.2, blur=0.5, blur_sigma=[0.1, 2.0]),
 )
 
-train.update(max_iter=100_000, max_gradient_norm=0.1, validations=20)
+train.update(max_iter=100_000, max_gradient_norm=0.1, validations=20, int8_batches=0)
 train.checkpointer.period = 2000
 optimizer.update(
     lr=2e-4,
@@ -82,4 +86,4 @@ lr_multiplier.update(
     warmup_length=0.001,
 )
 teacher_update.update(momentum=0.999, window=0.0)
-phases.update(teacher_start=0.5, burn_in=0.5, unsupervised_weight=1.0)
+phases.update(teacher_start=0.5, burn_in=0.5, burn_in_steps=0, unsupervised_weight=1.0)

@@ -53,6 +53,8 @@ class Photometric:
         jitter: Probability of changing brightness, contrast, saturation and hue.
         brightness, contrast, saturation: Factors are drawn from 1 plus or minus this.
         hue: Largest turn of the hue, as a fraction of the color circle.
+        cast: Red, green and blue each get a further factor, of 1 plus or minus this, as under
+            another light or white balance.
         grayscale, blur: Probabilities.
         blur_sigma: Smallest and largest blur, in pixels.
     """
@@ -62,6 +64,7 @@ class Photometric:
     contrast: float = 0.4
     saturation: float = 0.4
     hue: float = 0.1
+    cast: float = 0.0
     grayscale: float = 0.0
     blur: float = 0.0
     blur_sigma: tuple[float, float] = (0.1, 2.0)
@@ -74,6 +77,8 @@ class Photometric:
             around_gray = np.full(3, 2 * math.pi * rng.uniform(-self.hue, self.hue) / math.sqrt(3))
             matrix = saturation * cv2.Rodrigues(around_gray)[0] + (1 - saturation) * _TO_GRAY
             matrix *= brightness * contrast
+            if self.cast:
+                matrix *= rng.uniform(1 - self.cast, 1 + self.cast, (3, 1))
             offset = brightness * (1 - contrast) * float(_TO_GRAY[0] @ cv2.mean(pixels)[:3])
         if rng.random() < self.grayscale:
             matrix = _TO_GRAY @ matrix

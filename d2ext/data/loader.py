@@ -69,7 +69,7 @@ class Batches(Dataset[Batch]):
         recipe: Recipe,
         seed: Sequence[int],
     ) -> None:
-        self._recipe, self._seed = recipe, tuple(seed)
+        self.classes, self._recipe, self._seed = tuple(classes), recipe, tuple(seed)
         self._class_ids = {name: index for index, name in enumerate(classes)}
         self._rasters = RasterCache()
         self._labeled = CropSampler(

@@ -76,6 +76,7 @@ def _charts(metrics: Path) -> Iterator[page.Html]:
         ("Losses", {key: key.removeprefix("loss_") for key in used}, True),
         ("Validation AP50", {f"{name}/AP50": name for name in ("student", "teacher")}, False),
         ("Pseudo-labels per crop", tiers, False),
+        ("Pseudo-label audit", {f"pseudo/{name}": name for name in ("precision", "recall")}, False),
         ("Pseudo-label threshold", {"pseudo/threshold": "threshold"}, False),
     ):
         if found := lines(names):

@@ -42,11 +42,14 @@ class Phases:
     Attributes:
         teacher_start: The teacher is copied from the student, and follows it from then on.
         burn_in: Unlabeled images join.
+        burn_in_steps: They also wait for this many steps. Before that, the teacher is too poor
+            to be worth the time, so a very short run uses the labeled images alone.
         unsupervised_weight: The final weight of their losses, which `ramp` leads up to.
     """
 
     teacher_start: float
     burn_in: float
+    burn_in_steps: int = 0
     unsupervised_weight: float = 1.0
     ramp: Callable[[float], float] = field(default_factory=LinearRamp)
 
@@ -75,7 +78,7 @@ class SemiTrainer(HookBase):
         self.student, self.teacher, self.phases = student, teacher, phases
         self._update, self._batches_from, self._clock, self._seed = update, batches, clock, seed
         self._teacher_steps: int | None = None
-        self.past_burn_in = False
+        self.past_burn_in, self._delay = False, 0.0
         self.last_pseudo_labels: tuple[Tensor, Any] | None = None  # with their weak views
 
     @property
@@ -99,10 +102,13 @@ class SemiTrainer(HookBase):
         ):
             self.teacher.detector.load_state_dict(detector.state_dict())
             self._teacher_steps = 0
-        if not self.past_burn_in and progress >= self.phases.burn_in:
+        due = progress >= self.phases.burn_in and self._clock.step >= self.phases.burn_in_steps
+        if due and not self.past_burn_in:
             if self.teacher.frozen is not None:
                 self.teacher.frozen.load_state_dict(detector.state_dict())
             self.past_burn_in = True
+            waited = 0 < self.phases.burn_in_steps == self._clock.step
+            self._delay = (progress - self.phases.burn_in) * waited
 
         batch = next(self._batches)
         self._input = StepInput(replace(batch.labeled.to(detector.device), progress=progress))
@@ -111,7 +117,7 @@ class SemiTrainer(HookBase):
             with torch.no_grad(), fast_precision(detector.device, self.student.amp):
                 pseudo = self.student.method.pseudo_label(self.teacher, views.weak)
             self.last_pseudo_labels = views.weak, pseudo
-            ramp = self.phases.ramp(max(progress - self.phases.burn_in, 0))
+            ramp = self.phases.ramp(max(progress - self.phases.burn_in - self._delay, 0))
             weight = self.phases.unsupervised_weight * ramp
             self._input = StepInput(self._input.labeled, views.strong, pseudo, weight)
 
@@ -124,7 +130,12 @@ class SemiTrainer(HookBase):
         self._batches.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"teacher_steps": self._teacher_steps, "past_burn_in": self.past_burn_in}
+        return {
+            "teacher_steps": self._teacher_steps,
+            "past_burn_in": self.past_burn_in,
+            "delay": self._delay,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._teacher_steps, self.past_burn_in = state["teacher_steps"], state["past_burn_in"]
+        self._delay = state.get("delay", 0.0)

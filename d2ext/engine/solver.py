@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -33,15 +34,29 @@ def adamw(
         lr_factors: Multiplies the rate of parameters whose name contains the key.
         decay_vectors: Whether biases and norm layers decay too.
     """
-    groups = defaultdict(list)
+    groups, trainable = defaultdict(list), defaultdict(list)
     for name, parameter in model.named_parameters():
+        factor = next((f for key, f in (lr_factors or {}).items() if key in name), 1.0)
+        group = factor, weight_decay * (decay_vectors or parameter.ndim > 1)
+        trainable[group].append(parameter.requires_grad)
         if parameter.requires_grad:
-            factor = next((f for key, f in (lr_factors or {}).items() if key in name), 1.0)
-            groups[factor, weight_decay * (decay_vectors or parameter.ndim > 1)].append(parameter)
-    return torch.optim.AdamW(
+            groups[group].append(parameter)
+    optimizer = torch.optim.AdamW(
         [{"params": p, "lr": lr * f, "weight_decay": decay} for (f, decay), p in groups.items()],
         fused=True,
     )
+
+    def drop_frozen(_: object, state: dict[str, Any]) -> None:
+        """Migrate a checkpoint in which the layers that are frozen now still trained."""
+        if [len(g["params"]) for g in state["param_groups"]] == list(map(len, trainable.values())):
+            saved = dict(zip(trainable, state["param_groups"], strict=True))
+            kept = {g: list(compress(saved[g]["params"], trainable[g])) for g in groups}
+            state["param_groups"] = [saved[g] | {"params": kept[g]} for g in groups]
+            indices = set(chain(*kept.values()))
+            state["state"] = {i: s for i, s in state["state"].items() if i in indices}
+
+    optimizer.register_load_state_dict_pre_hook(drop_frozen)
+    return optimizer
 
 
 class Solver(HookBase):

@@ -17,6 +17,7 @@ from d2ext.data.loader import Batches, stream
 from d2ext.data.preparation import TrainingData
 from d2ext.engine import run_folder
 from d2ext.engine.alarms import Alarms
+from d2ext.engine.audit import Audit, hidden_batches
 from d2ext.engine.checkpoint import Checkpointer
 from d2ext.engine.clock import Clock
 from d2ext.engine.loop import run_steps
@@ -120,6 +121,7 @@ def train(
         clock=clock,
         count=settings.validations,
         few_scenes=not config.data.val,
+        calibration=lambda: (batches[i].labeled.images for i in range(settings.int8_batches)),
     )
     alarms = Alarms(validation=validation, clock=clock)
     # Order matters: the teacher is updated before it is validated, and all before it is saved.
@@ -147,6 +149,11 @@ def train(
             raise InputError(f"{folder}: is past step {settings.max_iter}. Raise train.max_iter.")
     trainer = SimpleTrainer(distributed(student, detector.device), semi, optimizer)
     trainer.register_hooks([*hooks.values(), *build(settings.hooks)])
+    if settings.audits:
+        hidden = hidden_batches(config, data, tiling)
+        trainer.register_hooks(
+            [Audit(semi=semi, batches=hidden, clock=clock, count=settings.audits)]
+        )
     if comm.is_main_process():
         if not resume:
             run_folder.clear(folder, results=overwrite)

@@ -4,12 +4,14 @@ import logging
 import math
 import statistics
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
+from torch import Tensor
 
 from d2ext.engine.clock import Clock
 from d2ext.engine.processes import share_buffers
@@ -21,6 +23,7 @@ from d2ext.inference.predictor import Predictor
 from d2ext.inference.store import load_detector, save_model
 from d2ext.inference.torch_network import TorchNetwork
 from d2ext.modeling.detector import Detector
+from d2ext.modeling.int8 import measure_ranges
 from d2ext.records import LOWEST_SCORE
 
 logger = logging.getLogger(__name__)
@@ -35,6 +38,7 @@ class Validation(HookBase):
         few_scenes: Whether the scenes are only a few held-out ones. Their AP is mostly noise, so
             later weights, and the teacher's, then win unless they are worse by more than two
             standard errors.
+        calibration: Gives the batches of images on which the ranges for int8 are measured.
 
     Attributes:
         history: Per validation, the step, whether burn-in was over, and each network's AP50.
@@ -52,10 +56,11 @@ class Validation(HookBase):
         clock: Clock,
         count: int,
         few_scenes: bool,
+        calibration: Callable[[], Iterable[Tensor]],
     ) -> None:
         self._semi, self._evaluator, self._card, self._folder = semi, evaluator, card, folder
         self._clock, self._count, self._few_scenes = clock, max(count, 1), few_scenes
-        self._parts, self._best = parts, -1.0
+        self._parts, self._calibration, self._best = parts, calibration, -1.0
         self._last_at = 0.0
         self.kept: Scores | None = None
         self.history: list[dict[str, Any]] = []
@@ -137,6 +142,8 @@ class Validation(HookBase):
         card = replace(self._card, training=self._card.training | origin)
         if scores and (threshold := scores.overall.best_threshold()):
             card = replace(card, score_threshold=round(threshold, 4))
+        ranges = measure_ranges(detector, self._calibration())
+        card = replace(card, activation_ranges=ranges)
         save_model(self._folder, detector, card)
 
     def state_dict(self) -> dict[str, Any]:

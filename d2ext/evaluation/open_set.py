@@ -50,8 +50,8 @@ class OpenSetScorer:
             "AP50 (AP_K) is the area under the curve; mAP is AP50_11point. AOSE counts known "
             "detections on unknown objects, and AOSE_objects those objects. WI is their share of "
             f"the detections down to the recall nearest {self.recall_level:.0%}, which was "
-            "WI_recall: a WI at a lower recall is not comparable. WI_eq14 divides by the other "
-            "detections instead. All but the counts are in percent."
+            "WI_recall: a WI at a lower recall is not comparable. WI_errors counts them, and "
+            "WI_eq14 divides by the other detections instead. All but the counts are in percent."
         )
         summary |= list(cuts.values())[-1] | {"score_cut": self.score_cuts[-1]}
         overall = Curve.of(overlaps, outcome, *classes)
@@ -91,6 +91,7 @@ class OpenSetScorer:
             # A model that finds nothing makes no mistakes, and must not look best for it.
             "WI": 100 * hits / ranks if ranks else None,
             "WI_eq14": 100 * hits / (ranks - hits) if ranks > hits else None,
+            "WI_errors": hits if ranks else None,
             "WI_recall": mean_of(reached),
             "U_recall": 100 * recalled / unknowns if unknowns else None,
         }

@@ -23,7 +23,8 @@ def load_model(
 
     Args:
         device: "cpu" or "cuda". By default, a GPU if there is one.
-        float32: Do not use bfloat16 where the hardware has it. An exported model never does.
+        float32: Do not use bfloat16 and int8 where the hardware has them. An exported model
+            never does.
         tta: Average over flips and quarter turns, which takes eight times as long.
         resolution: Meters per pixel of the training images, if the model does not know.
         scale: Resample all images by this factor, on top of the model's own scale, whatever
@@ -57,6 +58,11 @@ def _load_folder(path: Path, device: str | None, float32: bool) -> tuple[Network
     read_card(path)  # fails before the slow imports
     from d2ext.inference.store import load_detector
     from d2ext.inference.torch_network import TorchNetwork, own_device
+    from d2ext.modeling.int8 import use_int8
+    from d2ext.modeling.precision import has_int8
 
     detector, card = load_detector(path)
-    return TorchNetwork(detector.to(own_device(device)), amp=not float32), card
+    detector = detector.to(own_device(device))
+    if card.activation_ranges and not float32 and has_int8(detector.device):
+        use_int8(detector, card.activation_ranges)
+    return TorchNetwork(detector, amp=not float32), card

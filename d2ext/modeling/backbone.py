@@ -12,7 +12,7 @@ from detectron2.modeling import Backbone
 from torch import Tensor, nn
 
 from d2ext.errors import InputError
-from d2ext.modeling.folding import is_plain_resnet, resnet_features
+from d2ext.modeling.resnet import FoldedLayers, Layers, is_plain_resnet, resnet_features
 
 
 class TimmBackbone(Backbone):
@@ -27,6 +27,9 @@ class TimmBackbone(Backbone):
         weights: A local copy of those weights, to use instead of downloading.
         frozen_stride: The layers up to the last feature of this stride do not train. 0 trains all.
         frozen_norm: Whether batch normalization keeps its pretrained statistics.
+
+    Attributes:
+        layers: The arithmetic that a plain ResNet runs on. Other networks run as timm has them.
     """
 
     pixel_mean: Tensor
@@ -44,7 +47,8 @@ class TimmBackbone(Backbone):
     ) -> None:
         super().__init__()
         self.body = _create(name, strides, pretrained, weights)
-        self._frozen_norm, self._folds = frozen_norm, is_plain_resnet(name)
+        self._frozen_norm = frozen_norm
+        self.layers: Layers[Any] | None = FoldedLayers() if is_plain_resnet(name) else None
         info = self.body.feature_info
         self._shapes = {
             f"res{stride.bit_length() - 1}": ShapeSpec(channels=channels, stride=stride)
@@ -54,19 +58,20 @@ class TimmBackbone(Backbone):
             values = 255 * torch.tensor(self.body.pretrained_cfg[statistic]).view(3, 1, 1)
             self.register_buffer(f"pixel_{statistic}", values)
         early = [f["module"] for f in info.info if f["reduction"] <= frozen_stride]
-        children = [child for child, _ in self.body.named_children()]
-        last = early[-1].replace(".", "_") if early else None
-        if last is not None and last not in children:
-            raise ValueError(f"{name} cannot be frozen by stride. Set frozen_stride to 0.")
-        self._frozen = children[: children.index(last) + 1] if last else []
+        self._frozen = _modules_up_to(self.body, early[-1]) if early else []
         for child in self._frozen:
             self.body.get_submodule(child).requires_grad_(False)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        x = (images - self.pixel_mean) / self.pixel_std
-        x = x.contiguous(memory_format=torch.channels_last)
-        features = resnet_features(self.body, x) if self._folds else self.body(x)
+        if self.layers is None:
+            features = self.body(self.normalize(images))
+        else:
+            features = resnet_features(self, images, self.layers)
         return dict(zip(self._shapes, features, strict=True))
+
+    def normalize(self, images: Tensor) -> Tensor:
+        normalized = (images - self.pixel_mean) / self.pixel_std
+        return normalized.contiguous(memory_format=torch.channels_last)
 
     def output_shape(self) -> dict[str, ShapeSpec]:
         return dict(self._shapes)
@@ -84,14 +89,21 @@ class TimmBackbone(Backbone):
         return self
 
 
+def _modules_up_to(body: nn.Module, feature: str) -> list[str]:
+    """Return the names of the feature's module, and of those that are done before it."""
+    names = [name for name, _ in body.named_modules() if name]
+    # timm flattens the top level of most networks, and renames "stages.0" to "stages_0".
+    last = feature if feature in names else feature.replace(".", "_", 1)
+    return [name for name in names[: names.index(last) + 1] if not last.startswith(f"{name}.")]
+
+
 def _create(name: str, strides: Sequence[int], pretrained: bool, weights: str | None) -> Any:
     # A name with a source prefix would make timm read a remote or local configuration.
     if ":" in name or not timm.is_model(name):
         raise ValueError(f"{name} is not a timm model. See timm.list_models().")
     if weights and not Path(weights).is_file():
         raise InputError(f"{weights}: no such file of backbone weights. Check the path.")
-    with torch.device("meta"):
-        skeleton: Any = timm.create_model(name, features_only=True)
+    skeleton: Any = timm.create_model(name, features_only=True)
     available = skeleton.feature_info.reduction()
     if not set(strides) <= set(available):
         raise ValueError(f"{name} has features of strides {available}, not {list(strides)}.")

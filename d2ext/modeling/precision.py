@@ -26,6 +26,11 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def has_int8(device: torch.device) -> bool:
+    """Tell whether it is a processor with AVX-512 VNNI, whose 8-bit sums do not saturate."""
+    return device.type == "cpu" and torch.cpu._is_vnni_supported()
+
+
 def fast_precision(device: torch.device, enabled: bool = True) -> AbstractContextManager[Any]:
     """Autocast to bfloat16 where that is faster. With its range, losses need no scaling."""
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled and has_bfloat16(device))

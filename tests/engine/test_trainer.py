@@ -10,7 +10,7 @@ import torch
 from detectron2.config import LazyCall
 from detectron2.engine import HookBase
 from detectron2.utils.events import EventStorage
-from tiny import METHODS, last_state, tiny_config, train_arguments
+from tiny import METHODS, differences, last_state, tiny_config, train_arguments
 
 from d2ext.cli import main
 from d2ext.engine import validation
@@ -58,6 +58,30 @@ def test_unlabeled_images_join_after_burn_in_unless_turned_off(method, coast, tm
     assert not any("loss_unsup_classes" in row for row in baseline)
     assert semi[3]["total_loss"] == pytest.approx(baseline[3]["total_loss"], rel=0.05)
     assert list((tmp_path / "semi").glob("events.out.tfevents.*"))
+
+
+def test_unlabeled_images_wait_for_the_least_steps_and_then_ramp_up(coast, tmp_path):
+    class Record(HookBase):
+        def after_step(self):
+            weights.append(next(iter(self.trainer.data_loader)).unsupervised_weight)
+
+    weights = []
+    config = tiny_config("pwood", coast, tmp_path, "data.labeled=60%")
+    config.phases.update(burn_in=0.25, burn_in_steps=5, unsupervised_weight=1.0)
+    config.phases.ramp.length = 0.25
+    train(with_hook(config, Record))
+    assert weights == [0, 0, 0, 0, 0, 0, 0.5, 1]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_audit_changes_no_weight(method, coast, tmp_path):
+    for audits in (0, 1):
+        folder, more = tmp_path / str(audits), ["train.max_iter=4", f"train.audits={audits}"]
+        train(
+            tiny_config(method, coast, folder, "data.labeled=60%", "dataloader.unlabeled=8", *more)
+        )
+    assert differences(tmp_path / "0", tmp_path / "1") == []
+    assert "pseudo/recall" in metrics(tmp_path / "1")[-1]
 
 
 def test_the_frozen_model_is_the_student_at_the_end_of_burn_in(coast, tmp_path):

@@ -34,18 +34,28 @@ def test_models_of_format_1_still_give_their_answers(method):
     np.testing.assert_allclose(answers(STORED / method / "model"), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("frozen_stride", [0, 4])
 @pytest.mark.parametrize("method", METHODS)
-def test_checkpoints_of_format_1_still_resume(method, tmp_path):
+def test_checkpoints_of_format_1_still_resume(method, frozen_stride, tmp_path):
     from stored.make import config
 
     from d2ext.engine.train import train
 
     folder = shutil.copytree(STORED / method, tmp_path / "run")
     (before,) = (read_checkpoint(path) for path in folder.glob("*.pth"))
-    train(config(method, STORED / "data", folder, steps=before["clock"]["step"] + 1), resume=True)
+    settings = config(method, STORED / "data", folder, steps=before["clock"]["step"] + 1)
+    settings.model.backbone.bottom_up.frozen_stride = frozen_stride
+    train(settings, resume=True)
     after = read_checkpoint(folder / (folder / "last_checkpoint").read_text())
     assert after["semi"]["teacher_steps"] == before["semi"]["teacher_steps"] + 1
     assert after["optimizer"]["state"][0]["step"] == before["optimizer"]["state"][0]["step"] + 1
+    # The remaining parameters keep their moments, in order. One step lowers them by 0.1% at most.
+    old, new = (state["optimizer"] for state in (before, after))
+    assert (len(new["state"]) < len(old["state"])) == bool(frozen_stride)
+    earlier = (state["exp_avg_sq"] for _, state in sorted(old["state"].items()))
+    for _, state in sorted(new["state"].items()):
+        now = state["exp_avg_sq"]
+        assert any(x.shape == now.shape and (now >= 0.998 * x).all() for x in earlier)
 
 
 def test_loading_a_model_runs_no_code_from_it(model, tmp_path):

@@ -42,7 +42,7 @@ def test_resnets_match_timm(name, options):
     torch.manual_seed(0)
     backbone = with_random_norms(TimmBackbone(name=name, **options)).train()
     images = torch.rand(2, 3, 128, 128).double() * 255
-    expected = backbone.body((images - backbone.pixel_mean) / backbone.pixel_std)
+    expected = backbone.body(backbone.normalize(images))
     torch.testing.assert_close(
         values_and_gradients(list(backbone(images).values()), backbone),
         values_and_gradients(expected, backbone),

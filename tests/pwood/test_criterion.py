@@ -11,6 +11,7 @@ from d2ext.config import build
 from d2ext.data.views import LabeledViews
 from d2ext.errors import InputError
 from d2ext.geometry.boxes import boxes_to_polygons
+from d2ext.modeling.view_change import ViewChange
 from d2ext.records import Kind
 from pwood.angle_coder import PhaseShiftCoder
 from pwood.assignment import assign
@@ -18,7 +19,7 @@ from pwood.cpf import MixtureFilter
 from pwood.criterion import Criterion, Weights
 from pwood.distillation import Distillation
 from pwood.prediction import DensePrediction, Grid
-from pwood.symmetry import ViewChange, ViewPolicy
+from pwood.symmetry import ViewPolicy, second_targets
 from pwood.targets import Targets
 
 CODER = PhaseShiftCoder()
@@ -105,7 +106,7 @@ def test_the_second_view_keeps_the_box_on_its_paint(change):
     # The crop is the middle 96 px, and the rest its margin.
     view = drawn.warp(torch.tensor(image)[None, None], 96)[0, 0].numpy()
     targets = Targets.from_instances([instances(np.subtract(box, [16, 16, 0, 0, 0]), [Kind.RBOX])])
-    carried = drawn.carry(targets, 96)
+    carried = second_targets(targets, drawn, 96)
     moments = cv2.moments(view)
     center = [moments[key] / moments["m00"] + 0.5 for key in ("m10", "m01")]
     angle = -math.atan2(2 * moments["mu11"], moments["mu20"] - moments["mu02"]) / 2
@@ -122,8 +123,8 @@ def test_true_predictions_cost_nothing_and_wrong_ones_do(kind):
     envelope = np.ptp(boxes_to_polygons(np.array(truth, float)), axis=0)
     label = (60, 70, *envelope, 0) if kind == Kind.HBOX else truth
     targets = Targets.from_instances([instances(label, [kind])])
-    flip = ViewChange(torch.tensor([-1.0]), torch.zeros(1), torch.ones(1))
-    targets = targets + flip.carry(targets, 128)
+    flip = ViewChange(torch.tensor([-1.0]), torch.zeros(1), torch.ones(1), torch.zeros(1, 2))
+    targets = targets + second_targets(targets, flip, 128)
 
     def shape_losses(*boxes):
         criterion = Criterion(Weights(axis=1.0))
@@ -194,15 +195,15 @@ def test_the_mixture_invents_no_objects_on_empty_ground(pooled):
     distillation = Distillation(pooled=pooled)
     with torch.no_grad():
         teacher.logits.add_(0.6 * torch.randn_like(teacher.logits))
-        empty = distillation.select(teacher, MixtureFilter())
-    terms = distillation.losses(student, empty)
+        empty = distillation.select(None, teacher, MixtureFilter())
+    terms = distillation.losses(None, student, empty)
     sum(terms.values()).backward()
     assert not empty.weights.any() and terms["loss_unsup_box"] == 0
     assert (student.logits.grad > 0).all()  # every score is pushed down
 
     with torch.no_grad():
         teacher.logits[1, 40:46, 0] = torch.linspace(0, 2, 6)
-        selected = distillation.select(teacher, MixtureFilter()).weights.view(2, -1) > 0
+        selected = distillation.select(None, teacher, MixtureFilter()).weights.view(2, -1) > 0
     assert not selected[0].any() and selected[1, 45] and selected.sum() < 40
 
 

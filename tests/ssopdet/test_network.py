@@ -9,7 +9,7 @@ from torchvision.ops import box_convert, generalized_box_iou
 
 from d2ext.config import build
 from ssopdet.attention import DeformableAttention, LayerShape
-from ssopdet.boxes import iou_and_giou
+from ssopdet.boxes import iou_and_giou, voted
 from ssopdet.denoising import Denoising
 from ssopdet.targets import Targets
 from ssopdet.wmff import WMFF
@@ -90,3 +90,21 @@ def test_each_of_300_objects_has_a_query_and_each_query_one_label():
         detector.decoder.class_heads[-1].bias[5] = 9
     boxes, scores, classes = detector.candidates(torch.rand(2, 3, 224, 224) * 255)
     assert boxes.shape == (2, 450, 5) and (classes == 5).all() and (scores > 0.9).all()
+
+
+def test_box_voting_by_hand():
+    boxes = torch.tensor([[0.5, 0.5, 0.2, 0.2], [0.52, 0.5, 0.2, 0.2], [0.5, 0.5, 0.22, 0.2]])
+    boxes = torch.cat([boxes, torch.tensor([[0.1, 0.1, 0.0, 0.0]])])[None]
+    scores, classes = torch.tensor([[0.8, 0.4, 0.9, 0.0]]), torch.tensor([[0, 0, 1, 0]])
+    result = voted(boxes, scores, classes, 0.5)[0]
+    assert result[:2, 0].tolist() == pytest.approx([0.504, 0.504])  # weights of 4 to 1
+    torch.testing.assert_close(result[2:], boxes[0, 2:])
+
+
+def test_the_unknown_score_discounts_known_scores_and_wins_only_by_far(monkeypatch):
+    detector = build(tiny_config("ssopdet", "", "").model)
+    found = torch.tensor([[[0.8, 0.25], [0.2, 0.6], [0.4, 0.5]]]), torch.rand(1, 3, 4)
+    monkeypatch.setattr(detector, "detect", lambda _: found)
+    _, scores, classes = detector.candidates(torch.zeros(1, 3, 64, 64))
+    assert scores[0].tolist() == pytest.approx([0.6, 0.6, 0.2])
+    assert classes.tolist() == [[0, 1, 0]]

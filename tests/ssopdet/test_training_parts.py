@@ -13,7 +13,7 @@ from ssopdet.alignment import correlation_loss
 from ssopdet.criterion import SetCriterion
 from ssopdet.dcpl import DCPL, ConfidenceTiers, LiteralTiers, Tier
 from ssopdet.matcher import HungarianMatcher
-from ssopdet.mining import AttentionDriven, Miner, QueryGuided, box_means
+from ssopdet.mining import AttentionDriven, Lookalikes, Miner, QueryGuided, box_means
 from ssopdet.structures import Memory, Output, SetPrediction
 from ssopdet.targets import Targets
 
@@ -135,3 +135,12 @@ def test_targets_are_clipped_and_a_turned_round_object_keeps_its_size():
     expected = torch.tensor([[10, 50, 20, 20], [50, 50, 20, 20], [50, 50, 10, 40]]) / 100
     torch.testing.assert_close(targets.boxes[0], expected)
     assert targets.classes[0].tolist() == [1, 2, 3] and not targets.real[1].any()
+
+
+def test_lookalikes_are_mined_with_their_duplicates_and_plain_background_never():
+    known = torch.tensor([0.9, 0.6, 0.1, 0.15, 0.05, 0.01]).logit()
+    logits = torch.stack([known, torch.zeros(6)], dim=1)[None, None]
+    prediction = predicting([*ROW, [ROW[1][0] + 0.01, *ROW[1][1:]]], logits)
+    miner = Miner(Lookalikes(least=0.2), count=3, duplicate_iou=0.5)
+    mined = miner(prediction, None, labels(ROW[0]), torch.ones(1, 1, 6, dtype=torch.bool))
+    assert mined.flatten().tolist() == [False, True, False, False, False, True]

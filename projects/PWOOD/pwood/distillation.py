@@ -9,6 +9,7 @@ from torch import Tensor
 from d2ext.modeling.detector import Candidates
 from d2ext.modeling.losses import quality_focal_loss
 from pwood.cpf import Filter
+from pwood.fcos import RotatedFCOS
 from pwood.losses import wrap
 from pwood.prediction import DensePrediction
 
@@ -21,6 +22,18 @@ class DensePseudoLabels:
     teacher: DensePrediction
     weights: Tensor  # (G, N) scores of the selected locations, and else 0
     thresholds: Tensor  # (G,)
+
+    @property
+    def statistics(self) -> dict[str, Tensor]:
+        selected = (self.weights > 0).float()
+        return {
+            "pseudo/count": selected.sum() / len(self.teacher.logits),
+            "pseudo/share": selected.mean(),
+            "pseudo/threshold": self.thresholds.mean(),
+        }
+
+    def for_student(self, strong_views: Tensor) -> Tensor:
+        return strong_views
 
     def as_boxes(self, image_size: int) -> Candidates:
         teacher = self.teacher
@@ -52,7 +65,9 @@ class Distillation:
     centerness: float = 10.0
     learn_angle: bool = False
 
-    def select(self, teacher: DensePrediction, threshold: Filter) -> DensePseudoLabels:
+    def select(
+        self, fcos: RotatedFCOS, teacher: DensePrediction, filter: Filter
+    ) -> DensePseudoLabels:
         counts = teacher.grid.counts
         scores = list(teacher.logits.amax(dim=-1).sigmoid().split(counts, dim=1))
         eligible = [torch.ones_like(level, dtype=torch.bool) for level in scores]
@@ -64,11 +79,13 @@ class Distillation:
         flat = torch.cat(scores, dim=1)
         allowed = torch.cat(eligible, dim=1) & (flat.amax(dim=1, keepdim=True) > self.min_peak)
         groups = flat.view(1, -1) if self.pooled else flat
-        thresholds = threshold(groups)
+        thresholds = filter(groups)
         selected = (groups > thresholds[:, None]) & allowed.view_as(groups)
         return DensePseudoLabels(teacher, groups * selected, thresholds)
 
-    def losses(self, student: DensePrediction, pseudo: DensePseudoLabels) -> dict[str, Tensor]:
+    def losses(
+        self, fcos: RotatedFCOS, student: DensePrediction, pseudo: DensePseudoLabels
+    ) -> dict[str, Tensor]:
         """Follow the authors' code: unselected locations are background, at full weight."""
         teacher, weights = pseudo.teacher, pseudo.weights
         selected = (weights > 0).view_as(teacher.centerness)

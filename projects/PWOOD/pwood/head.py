@@ -41,6 +41,7 @@ class Tower(nn.Module):
         outputs = []
         for x in features:
             for conv in self.convs:
+                assert isinstance(conv, nn.Conv2d)
                 x = conv_and_norm(conv, next(norms), x).relu_()
             outputs.append(self.predictor(x).permute(0, 2, 3, 1).flatten(1, 2))
         return torch.cat(outputs, dim=1).float()

@@ -1,6 +1,7 @@
 """PWOOD as a `SemiMethod`."""
 
 from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -8,36 +9,59 @@ from torch import Tensor, nn
 from d2ext.data.views import LabeledViews
 from d2ext.engine.protocols import Losses, Teacher
 from d2ext.modeling.precision import full_precision
+from d2ext.modeling.view_change import ViewChange
 from d2ext.records import Kind
 from pwood.cpf import Filter
 from pwood.criterion import Criterion
-from pwood.distillation import DensePseudoLabels, Distillation
+from pwood.fcos import RotatedFCOS
 from pwood.meta_arch import PWOOD
-from pwood.symmetry import ViewChange, ViewPolicy
+from pwood.prediction import DensePrediction
+from pwood.symmetry import ViewPolicy, second_targets
 from pwood.targets import Targets
 
 
+class PseudoLabels(Protocol):
+    @property
+    def statistics(self) -> dict[str, Tensor]: ...
+
+    def for_student(self, strong_views: Tensor) -> Tensor:
+        """Return the images that these labels belong to."""
+        ...
+
+
+class Distiller(Protocol):
+    """A way to learn from the teacher: `Distillation` is the paper's, or `BoxDistillation`."""
+
+    def select(
+        self, fcos: RotatedFCOS, teacher: DensePrediction, filter: Filter
+    ) -> PseudoLabels: ...
+
+    def losses(
+        self, fcos: RotatedFCOS, student: DensePrediction, pseudo: Any
+    ) -> dict[str, Tensor]: ...
+
+
 class PWOODMethod(nn.Module):
-    """Trains on two views of each weakly labeled crop, and on the teacher's dense predictions."""
+    """Trains on two views of each weakly labeled crop, and on the teacher's predictions."""
 
     def __init__(
-        self, *, criterion: Criterion, views: ViewPolicy, filter: Filter, distillation: Distillation
+        self, *, criterion: Criterion, views: ViewPolicy, filter: Filter, distillation: Distiller
     ) -> None:
         super().__init__()
         self.criterion, self.views = criterion, views
         self.filter, self.distillation = filter, distillation
 
-    def pseudo_label(self, teacher: Teacher[PWOOD], weak_views: Tensor) -> DensePseudoLabels:
-        prediction = teacher.detector.dense(weak_views)
+    def pseudo_label(self, teacher: Teacher[PWOOD], weak_views: Tensor) -> PseudoLabels:
+        fcos, prediction = teacher.detector.proposal_generator, teacher.detector.dense(weak_views)
         with full_precision(weak_views.device):
-            return self.distillation.select(prediction, self.filter)
+            return self.distillation.select(fcos, prediction, self.filter)
 
     def losses(
         self,
         detector: PWOOD,
         labeled: LabeledViews,
         strong_views: Tensor | None,
-        pseudo: DensePseudoLabels | None,
+        pseudo: PseudoLabels | None,
     ) -> Losses:
         device = labeled.images.device
         with full_precision(device):
@@ -47,11 +71,11 @@ class PWOODMethod(nn.Module):
             if (targets.kinds != Kind.RBOX).any():
                 change = self.views.draw(len(labeled.images), device)
                 size = labeled.images.shape[-1] - 2 * labeled.margin
-                targets = targets + change.carry(targets, size)
+                targets = targets + second_targets(targets, change, size)
             images = _views(labeled.images, labeled.margin, change)
         count = len(images)
-        if strong_views is not None:
-            images = torch.cat([images, strong_views])
+        if strong_views is not None and pseudo is not None:
+            images = torch.cat([images, pseudo.for_student(strong_views)])
         prediction = detector.dense(images)
 
         with full_precision(device):
@@ -72,15 +96,8 @@ class PWOODMethod(nn.Module):
             )
             if pseudo is None:
                 return Losses(supervised)
-            selected = (pseudo.weights > 0).float()
-            statistics = {
-                "pseudo/count": selected.sum() / len(pseudo.teacher.logits),
-                "pseudo/share": selected.mean(),
-                "pseudo/threshold": pseudo.thresholds.mean(),
-            }
-            return Losses(
-                supervised, self.distillation.losses(prediction[count:], pseudo), statistics
-            )
+            unsupervised = self.distillation.losses(fcos, prediction[count:], pseudo)
+            return Losses(supervised, unsupervised, pseudo.statistics)
 
 
 def _views(images: Tensor, margin: int, change: ViewChange | None) -> Tensor:

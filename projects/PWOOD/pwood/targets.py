@@ -39,6 +39,9 @@ class Targets:
     def __len__(self) -> int:
         return len(self.images)
 
+    def __getitem__(self, rows: Tensor) -> "Targets":
+        return Targets(*(getattr(self, field.name)[rows] for field in fields(self)))
+
     def __add__(self, other: "Targets") -> "Targets":
         names = [field.name for field in fields(self)]
         return Targets(*(torch.cat([getattr(self, n), getattr(other, n)]) for n in names))

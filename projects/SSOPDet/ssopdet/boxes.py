@@ -26,6 +26,15 @@ def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return iou, iou - 1 + union / hull
 
 
+def voted(boxes: Tensor, scores: Tensor, classes: Tensor, min_iou: float) -> Tensor:
+    """Average each of (B, Q, 4) boxes with those of its class that overlap it by over `min_iou`."""
+    near = iou_and_giou(boxes[:, :, None], boxes[:, None])[0] > min_iou
+    near = near & (classes[:, :, None] == classes[:, None])
+    near = near | torch.eye(boxes.shape[1], device=boxes.device).bool()
+    weights = near * (scores.square() + _EPS)[:, None]
+    return weights @ boxes / weights.sum(dim=2, keepdim=True)
+
+
 def refine(references: Tensor, deltas: Tensor) -> Tensor:
     """Apply a box head's (..., 4) output to (..., 2) reference points or (..., 4) boxes.
 

@@ -1,10 +1,13 @@
 """The open-set Deformable DETR."""
 
+import torch
 import torch.nn.functional as F
 from detectron2.modeling import Backbone
 from torch import Tensor
 
 from d2ext.modeling.detector import Candidates, Detector
+from d2ext.modeling.precision import full_precision
+from ssopdet.boxes import voted
 from ssopdet.decoder import Decoder
 from ssopdet.denoising import NoisyBoxes
 from ssopdet.encoder import Encoder, Projections
@@ -20,6 +23,10 @@ class SSOPDet(Detector):
         backbone: Gives features of strides 8, 16 and 32.
         projections: Needed unless the backbone is a pyramid of the transformer's width.
         nms_threshold: 1 turns NMS off, as one-to-one matching allows.
+        vote_iou: If given, a box becomes the mean of those of its class that overlap it by more
+            than this, weighted by score. It suits models that put several queries on an object.
+        discount_unknown: Whether a known class's score is multiplied by 1 minus the unknown one.
+        veto_ratio: A query is unknown if that score is over this many times its best known one.
     """
 
     rotated = False
@@ -36,13 +43,17 @@ class SSOPDet(Detector):
         queries: LearnedQueries | TwoStageQueries,
         decoder: Decoder,
         nms_threshold: float = 1.0,
+        vote_iou: float | None = None,
+        discount_unknown: bool = False,
+        veto_ratio: float = 1.0,
     ) -> None:
         super().__init__()
         if decoder.refine_boxes != isinstance(queries, TwoStageQueries):
             raise ValueError("refine_boxes goes with two-stage queries, and only with them.")
         self.backbone, self.projections, self.encoder = backbone, projections, encoder
         self.wmff, self.queries, self.decoder = wmff, queries, decoder
-        self.nms_threshold = nms_threshold
+        self.nms_threshold, self.vote_iou = nms_threshold, vote_iou
+        self.discount_unknown, self.veto_ratio = discount_unknown, veto_ratio
 
     def encode(self, images: Tensor) -> Memory:
         features = list(self.backbone(images).values())
@@ -71,9 +82,21 @@ class SSOPDet(Detector):
             both.queries(slice(count)), queries.proposals, both.queries(slice(count, None))
         )
 
+    def detect(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each query's (B, Q, K + 1) scores and (B, Q, 4) box."""
+        prediction = self.decode(self.encode(images)).prediction
+        probabilities, boxes = prediction.logits[-1].sigmoid(), prediction.boxes[-1]
+        if self.vote_iou is not None:
+            with full_precision(images.device):
+                boxes = voted(boxes, *probabilities.max(dim=-1), self.vote_iou)
+        return probabilities, boxes
+
     def candidates(self, images: Tensor) -> Candidates:
-        output = self.decode(self.encode(images))
-        scores, classes = output.prediction.logits[-1].sigmoid().max(dim=-1)
+        probabilities, boxes = self.detect(images)
+        (known, classes), unknown = probabilities[..., :-1].max(dim=-1), probabilities[..., -1]
+        vetoed = unknown > self.veto_ratio * known
+        scores = torch.where(vetoed, unknown, known * (1 - unknown * float(self.discount_unknown)))
+        classes = classes.masked_fill(vetoed, probabilities.shape[-1] - 1)
         height, width = images.shape[2:]
-        boxes = output.prediction.boxes[-1] * scores.new_tensor([width, height, width, height])
+        boxes = boxes * scores.new_tensor([width, height, width, height])
         return Candidates(F.pad(boxes, (0, 1)), scores, classes)

@@ -1,6 +1,6 @@
 """SS-OPDet as a `SemiMethod`. Burn-in is the paper's first stage, and the rest its second."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from d2ext.data.views import LabeledViews
 from d2ext.engine.protocols import Losses, Teacher
 from d2ext.modeling.detector import Candidates
 from d2ext.modeling.precision import full_precision
+from d2ext.modeling.view_change import StudentView, StudentViews
 from ssopdet.alignment import Alignment
 from ssopdet.criterion import SetCriterion
 from ssopdet.dcpl import DCPL, Tier
@@ -32,19 +33,25 @@ class Anchor:
 
 @dataclass(frozen=True)
 class PseudoLabels:
+    """`targets` and `tiers` are those of all the teacher's crops, as it saw them."""
+
     targets: Targets | None = None
     tiers: Tensor | None = None  # (B, Q)
     anchor: Anchor | None = None
+    view: StudentView | None = None
+    unknown: int = -1  # that class's index
 
     def as_boxes(self, image_size: int) -> Candidates | None:
+        """Leave out the medium tier, which only repeats the teacher's doubt."""
         if (targets := self.targets) is None:
             return None
         boxes = F.pad(targets.boxes * image_size, (0, 1))
-        return Candidates(boxes, targets.scores * targets.real, targets.classes)
+        firm = targets.sure | (targets.real & (targets.classes == self.unknown))
+        return Candidates(boxes, targets.scores * firm, targets.classes)
 
 
 class SSOPDetMethod(nn.Module):
-    """Each optional part is one row of the paper's ablation, or a means to converge sooner."""
+    """Each optional part is one row of the paper's ablation, or a means to learn sooner."""
 
     def __init__(
         self,
@@ -54,25 +61,30 @@ class SSOPDetMethod(nn.Module):
         denoising: Denoising | None,
         dcpl: DCPL | None,
         alignment: Alignment | None,
+        student_views: StudentViews | None = None,
     ) -> None:
         super().__init__()
         self.criterion, self.miner, self.denoising = criterion, miner, denoising
-        self.dcpl, self.alignment = dcpl, alignment
+        self.dcpl, self.alignment, self.student_views = dcpl, alignment, student_views
 
     def pseudo_label(self, teacher: Teacher[SSOPDet], weak_views: Tensor) -> PseudoLabels:
-        targets = tiers = anchor = None
+        pseudo = PseudoLabels()
         if self.dcpl is not None:
-            detector = teacher.detector
-            output = detector.decode(detector.encode(weak_views))
+            scores, boxes = teacher.detector.detect(weak_views)
             with full_precision(weak_views.device):
-                scores, boxes = output.prediction.logits[-1].sigmoid(), output.prediction.boxes[-1]
                 targets, tiers = self.dcpl(scores, boxes, self.criterion.unknown_target)
+                view = None
+                if self.student_views is not None:
+                    view = self.student_views.draw(scores[..., :-1].amax(dim=2), boxes[..., :2])
+            pseudo = PseudoLabels(targets, tiers, view=view, unknown=scores.shape[2] - 1)
         if self.alignment is not None:
             assert teacher.frozen is not None, "Alignment needs teacher.keep_frozen=True."
+            weak_views = pseudo.view(weak_views) if pseudo.view else weak_views
             output = teacher.frozen.decode(teacher.frozen.encode(weak_views))
             selection = output.proposals.selection if output.proposals else None
             anchor = Anchor(teacher.frozen, weak_views, output.prediction.embeddings[-1], selection)
-        return PseudoLabels(targets, tiers, anchor)
+            pseudo = replace(pseudo, anchor=anchor)
+        return pseudo
 
     def losses(
         self,
@@ -84,7 +96,10 @@ class SSOPDetMethod(nn.Module):
         assert not labeled.margin, "SS-OPDet has no second view, and needs dataloader.margin=0."
         if pseudo is None or strong_views is None or not (pseudo.targets or pseudo.anchor):
             return Losses(self._supervised(detector, detector.encode(labeled.images), labeled))
-        anchor, count = pseudo.anchor, len(labeled.images)
+        anchor, targets, count = pseudo.anchor, pseudo.targets, len(labeled.images)
+        if pseudo.view is not None and targets is not None:
+            with full_precision(detector.device):
+                strong_views, targets = pseudo.view(strong_views), targets.seen_in(pseudo.view)
         images = [labeled.images, strong_views] + ([anchor.weak_views] if anchor else [])
         memory = detector.encode(torch.cat(images))
         supervised = self._supervised(detector, memory[:count], labeled)
@@ -92,9 +107,9 @@ class SSOPDetMethod(nn.Module):
         strong = detector.decode(memory[count:end], selection=anchor.selection if anchor else None)
 
         unsupervised, statistics = {}, {}
-        if pseudo.targets is not None and pseudo.tiers is not None:
+        if targets is not None and pseudo.tiers is not None:
             with full_precision(detector.device):
-                terms = self.criterion(strong, pseudo.targets)
+                terms = self.criterion(strong, targets)
             unsupervised = {f"loss_unsup_{name}": value for name, value in terms.items()}
             statistics = _count_tiers(pseudo.tiers)
         if anchor is not None:

@@ -36,12 +36,12 @@ class QueryGuided:
 
     levels: tuple[int, ...] = tuple(range(SCALES))
 
-    def __call__(self, embeddings: Tensor, boxes: Tensor, memory: Memory) -> Tensor:
+    def __call__(self, prediction: SetPrediction, memory: Memory) -> Tensor:
         tokens = split_levels(memory.tokens, memory.shapes)
-        total = torch.zeros_like(boxes[..., 0])
+        total = torch.zeros_like(prediction.objectness)
         for level in self.levels:
-            similarity = embeddings @ tokens[level].float().mT
-            total += box_means(similarity.unflatten(-1, memory.shapes[level]), boxes)
+            similarity = prediction.embeddings @ tokens[level].float().mT
+            total += box_means(similarity.unflatten(-1, memory.shapes[level]), prediction.boxes)
         return total
 
 
@@ -49,8 +49,23 @@ class QueryGuided:
 class AttentionDriven:
     """OW-DETR's score: the backbone's mean activation inside the box."""
 
-    def __call__(self, embeddings: Tensor, boxes: Tensor, memory: Memory) -> Tensor:
-        return box_means(memory.activation.float()[:, None], boxes)
+    def __call__(self, prediction: SetPrediction, memory: Memory) -> Tensor:
+        return box_means(memory.activation.float()[:, None], prediction.boxes)
+
+
+@dataclass(frozen=True)
+class Lookalikes:
+    """Scores a query by how much the model takes it for a known class. It is not in the paper.
+
+    Attributes:
+        least: A query with a lower score is no lookalike, and is never mined.
+    """
+
+    least: float = 0.2
+
+    def __call__(self, prediction: SetPrediction, memory: Memory) -> Tensor:
+        known = prediction.logits[..., :-1].amax(dim=-1).sigmoid()
+        return known.masked_fill(known < self.least, -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -58,27 +73,31 @@ class Miner:
     """Picks the queries to teach as unknown, in labeled images.
 
     Attributes:
-        score: Maps (B, Q, C) embeddings, (B, Q, 4) boxes and the memory to (B, Q) scores.
+        score: Maps the prediction and the memory to (N, B, Q) scores.
         count: Queries per image and decoder layer.
         start: The share of the run before which boxes are too poor to mine.
         max_iou: A query that overlaps a known object more is its duplicate, not an unknown.
+        duplicate_iou: Queries that overlap a mined one more than this are mined with it.
     """
 
-    score: Callable[[Tensor, Tensor, Memory], Tensor]
+    score: Callable[[SetPrediction, Memory], Tensor]
     count: int = 5
     start: float = 0.09
     max_iou: float = 0.3
+    duplicate_iou: float = 1.0
 
     @torch.no_grad()
     def __call__(
         self, prediction: SetPrediction, memory: Memory, targets: Targets, free: Tensor
     ) -> Tensor:
         """Return which of the (N, B, Q) `free` queries are mined."""
-        layers = zip(prediction.embeddings, prediction.boxes, strict=True)
-        scores = torch.stack(
-            [self.score(embeddings, boxes, memory) for embeddings, boxes in layers]
-        )
-        iou = iou_and_giou(prediction.boxes[..., None, :], targets.boxes[:, None])[0]
+        boxes = prediction.boxes[..., None, :]
+        iou = iou_and_giou(boxes, targets.boxes[:, None])[0]
         free = free & ((iou * targets.real[:, None]).amax(dim=-1) <= self.max_iou)
-        best = scores.masked_fill(~free, -torch.inf).topk(min(self.count, free.shape[-1])).indices
-        return torch.zeros_like(free).scatter(-1, best, True) & free
+        scores = self.score(prediction, memory).masked_fill(~free, -torch.inf)
+        scores, best = scores.topk(min(self.count, free.shape[-1]))
+        found = scores > -torch.inf  # (N, B, count)
+        chosen = prediction.boxes.take_along_dim(best[..., None], dim=2)
+        near = iou_and_giou(boxes, chosen[:, :, None])[0] > self.duplicate_iou
+        duplicates = (near & found[:, :, None]).any(dim=-1) & free
+        return torch.zeros_like(free).scatter(-1, best, found) | duplicates

@@ -1,0 +1,103 @@
+#!/usr/bin/env python
+"""Rerun the tables of docs/results.md. Finished runs are kept, and broken ones resume."""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+LABELED_ONLY = "data.use_unlabeled=False"
+LARCH = "--known damaged=Larch-LD+Larch-HD"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A row of a table. Without `steps`, it takes 15 minutes on all cores."""
+
+    table: str
+    name: str
+    data: str
+    percent: int
+    options: str = ""
+    steps: int | None = None
+    seeds: tuple[int, ...] = (0,)
+    labels: str = "train"
+
+
+RUNS = [
+    Run("15 minutes", "ssdd_hbox", "ssdd", 20, "--label-kind hbox"),
+]
+COLUMNS = ("steps", "AP50", "AP75", "WI_errors", "U_recall", "pseudo/precision", "pseudo/recall")
+
+
+def measure(run: Run, seed: int, data: Path, output: Path) -> dict[str, Any]:
+    """Train and evaluate, unless that is done, and return the figures."""
+    folder, source = output / f"{run.name}_{seed}", data / run.data
+    scores = folder / "scores.json"
+    if not scores.exists():
+        method = "ssopdet" if run.data in ("wilt", "larch") else "pwood"
+        arguments: list[str | Path] = ["--config-file", f"{method}/default", "--resume"]
+        arguments += ["--data", source / run.labels, "--output", folder, f"train.seed={seed}"]
+        arguments += ["--labeled", source / f"labeled_{run.percent}.txt", *run.options.split()]
+        environment = dict(os.environ)
+        if run.steps is None:
+            arguments += ["--minutes", "15"]
+        else:
+            # The last teacher is scored, so that no choice among checkpoints adds noise.
+            arguments += [f"train.max_iter={run.steps}", "data.held_out=0", "train.validations=1"]
+            arguments += [f"train.audits={int(LABELED_ONLY not in run.options)}"]
+            environment["OMP_NUM_THREADS"] = "1"
+        _d2ext(["train", *arguments], environment)
+        evaluation: list[str | Path] = ["evaluate", folder / "model", "--data", source / "val"]
+        scores.write_bytes(_d2ext([*evaluation, "--json"], environment))
+    last = json.loads((folder / "metrics.json").read_bytes().splitlines()[-1])
+    return {"steps": last["iteration"] + 1, **last, **json.loads(scores.read_bytes())}
+
+
+def _d2ext(arguments: list[str | Path], environment: dict[str, str]) -> bytes:
+    command = [sys.executable, "-m", "d2ext", *arguments]
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+
+
+def table(rows: list[tuple[Run, list[dict[str, Any]]]]) -> str:
+    """Return Markdown, with the figures of several seeds in one cell."""
+    columns = [c for c in COLUMNS if any(seeds[0].get(c) is not None for _, seeds in rows)]
+    lines = [["Run", *columns], ["---"] * (len(columns) + 1)]
+    for run, seeds in rows:
+        cells = ([str(round(s[c], 1)) for s in seeds if s.get(c) is not None] for c in columns)
+        lines.append([run.name, *(" / ".join(cell) for cell in cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="has SET/train, SET/val and SET/labeled_N.txt")
+    parser.add_argument("--only", default="", metavar="REGEX", help="choose runs by name")
+    parser.add_argument("--output", type=Path, default=Path("output/results"))
+    parser.add_argument("--jobs", type=int, default=2, help="one-thread runs at a time")
+    args = parser.parse_args()
+    runs = [run for run in RUNS if re.search(args.only, run.name)]
+    if not runs:
+        parser.error(f"--only matches none of: {', '.join(run.name for run in RUNS)}")
+    if missing := sorted({run.data for run in runs if not (args.data / run.data).is_dir()}):
+        parser.error(f"{args.data} lacks {', '.join(missing)}. Choose other runs with --only.")
+    for title, group in groupby(runs, lambda run: run.table):
+        chosen = list(group)
+        with ThreadPoolExecutor(args.jobs if chosen[0].steps else 1) as pool:
+            pending = [
+                (run, [pool.submit(measure, run, s, args.data, args.output) for s in run.seeds])
+                for run in chosen
+            ]
+        rows = [(run, [job.result() for job in jobs]) for run, jobs in pending]
+        print(f"\n## {title}\n\n{table(rows)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
