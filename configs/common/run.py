@@ -25,7 +25,9 @@ data = L(prepare_data)(
 )
 
 # Training fills these in from the data. Set them yourself only to build a model without data.
-fitted = dict(classes=["object"], num_classes=1, crop=256, most_objects=1)
+fitted = dict(
+    classes=["object"], num_classes=1, crop=256, most_objects=1, burn_in_steps=0, roundness=0.0
+)
 
 train: dict[str, Any] = dict(
     output_dir="output/run",

@@ -67,6 +67,7 @@ method = L(PWOODMethod)(
         outline_phase=0.5,
         watershed_kept=0.95,
         min_visible=0.5,
+        roundness="${fitted.roundness}",
     ),
     views=L(ViewPolicy)(rotate=0.0, flip=0.0, shrink=0.0, mirror=1.0),
     filter="${filters.${filters.use}}",
@@ -92,7 +93,7 @@ dataloader = L(Recipe)(
     unlabeled=16,
     near_objects=0.75,
     margin=0.2,
-    geometry=L(Geometric)(vertical_flips=True, quarter_turns=True, rotation=0.5, zoom=[0.6, 1.67]),
+    geometry=L(Geometric)(vertical_flips=True, quarter_turns=True, rotation=0.5, zoom=[0.75, 1.33]),
     colors=L(Photometric)(jitter=0.8, brightness=0.25, contrast=0.25, saturation=0.25, hue=0.02),
     strong=L(Photometric)(jitter=0.8, hue=0.03, grayscale=0.0, blur=0.3, blur_sigma=[0.1, 1.2]),
     outliner=L(Watershed)(radii=[4.0, 100.0], class_radii={}, smoothing=2.5),
@@ -101,8 +102,8 @@ dataloader = L(Recipe)(
 teacher = L(Teacher)(keep_frozen=False)
 phases = L(Phases)(
     teacher_start=0.1,
-    burn_in=1 / 3,
-    burn_in_steps=300,
+    burn_in=0.15,
+    burn_in_steps="${fitted.burn_in_steps}",
     unsupervised_weight=0.5,
     ramp=L(LinearRamp)(length=0.1),
 )

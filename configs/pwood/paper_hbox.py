@@ -36,6 +36,7 @@ model.backbone.update(
 model.proposal_generator.update(in_features=["p3", "p4", "p5", "p6", "p7"], candidates=10_000)
 model.proposal_generator.head.update(depth=4, strides=[8, 16, 32, 64, 128], norm="GN")
 
+method.criterion.roundness = 0.0
 method.criterion.weights.update(angle=0.2, axis=0.0)
 filters.use = "cpf"
 filters.fixed.threshold = 0.02

@@ -46,7 +46,7 @@ model = L(SSOPDet)(
     nms_threshold=0.45,
     vote_iou=0.5,
     discount_unknown=True,
-    veto_ratio=2.0,
+    veto_below=0.05,
 )
 model.backbone.out_channels = "${layer.channels}"
 model.backbone.bottom_up.frozen_stride = 4
@@ -116,8 +116,8 @@ dataloader = L(Recipe)(
 teacher = L(Teacher)(keep_frozen=True)
 phases = L(Phases)(
     teacher_start=0.1,
-    burn_in=1 / 3,
-    burn_in_steps=300,
+    burn_in=0.15,
+    burn_in_steps="${fitted.burn_in_steps}",
     unsupervised_weight=1.0,
     ramp=L(LinearRamp)(length=0.05),
 )

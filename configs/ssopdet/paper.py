@@ -48,7 +48,7 @@ model.update(
     nms_threshold=1.0,
     vote_iou=None,
     discount_unknown=False,
-    veto_ratio=1.0,
+    veto_below=1.0,
 )
 model.encoder.depth = 6
 model.decoder.update(depth=6, refine_boxes=False)

@@ -22,7 +22,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("inputs", type=Path, nargs="+", metavar="INPUT", help="images, GeoTIFFs or folders of them")
     group = parser.add_argument_group("running the model")
     group.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
-    group.add_argument("--float32", action="store_true", help="no bfloat16: slower, more exact")
+    group.add_argument("--float32", action="store_true", help="no bfloat16 or int8: slower, exact")
     group.add_argument(
         "--tta", action="store_true", help="average over flips and quarter turns; 8 times slower"
     )

@@ -30,6 +30,7 @@ class TrainingData:
     Attributes:
         known: From the data's class names to the model's.
         split: A hash of which scenes are labeled.
+        had_rotated: Whether the source has rotated boxes, which any weaker labels then stem from.
     """
 
     labeled: list[Scene]
@@ -37,6 +38,7 @@ class TrainingData:
     validation: list[Scene]
     known: dict[str, str]
     split: str
+    had_rotated: bool
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -97,6 +99,7 @@ def prepare_data(
     scenes = [scene for scene in dataset.scenes if scene.image]
     if labeled:
         scenes = keep_labeled(scenes, str(labeled), seed=seed)
+    had_rotated = any(Kind.RBOX in scene.objects.kinds for scene in scenes if scene.objects)
     if label_noise:
         scenes = labels.add_noise(scenes, label_noise, seed=seed)
     scenes, slivers = labels.drop_slivers(scenes, min_side)
@@ -123,7 +126,7 @@ def prepare_data(
         )
     extra = find_images([Path(path) for path in unlabeled]) if unlabeled else []
     without = _unlabeled_scenes([*scenes, *extra], validation) if use_unlabeled else []
-    return TrainingData(with_labels, without, validation, mapping, split)
+    return TrainingData(with_labels, without, validation, mapping, split, had_rotated)
 
 
 def load_checked(source: str, **reader: Any) -> Dataset:

@@ -23,6 +23,8 @@ from d2ext.records import Kind
 
 logger = logging.getLogger(__name__)
 
+_DRAWN_ROUNDNESS = 0.3  # a little below that of ships, for the sake of cars and buildings
+
 
 def check_settings(settings: DictConfig) -> None:
     for key, least, optional in (
@@ -47,6 +49,8 @@ def fit_to_data(config: DictConfig, data: TrainingData) -> Tiling:
     crop, tiling = build(config.framing).fit(data.labeled, outliner)
     fitted = {"classes": data.classes, "num_classes": len(data.classes), "crop": crop}
     fitted["most_objects"] = most_objects(data.labeled, tiling, crop)
+    fitted["burn_in_steps"] = _steps_to_learn(count_objects(data.labeled), len(data.classes))
+    fitted["roundness"] = 0.0 if data.had_rotated else _DRAWN_ROUNDNESS
     for key, value in fitted.items():
         set_value(config, f"fitted.{key}", value)
     kinds = "/".join(kind.name.lower() for kind in sorted(data.kinds))
@@ -58,6 +62,11 @@ def fit_to_data(config: DictConfig, data: TrainingData) -> Tiling:
     ground = f" ({tiling.resolution:.3g} m a pixel)" if tiling.resolution else ""
     logger.info(f"Images are scaled by {tiling.scale:g}{ground} and cropped to {crop} px.")
     return tiling
+
+
+def _steps_to_learn(objects: int, classes: int) -> int:
+    """Guess for how long the labels alone teach a small network more than pseudo-labels would."""
+    return min(max(round(300 * classes**0.5), objects), 1500)
 
 
 def build_student(config: DictConfig, classes: Sequence[str], *, resuming: bool) -> Student:

@@ -91,3 +91,15 @@ def test_degenerate_boxes_give_finite_losses_and_gradients(loss, device):
     values = loss(predicted, shapes.repeat_interleave(len(shapes), dim=0))
     values.sum().backward()
     assert values.isfinite().all() and predicted.grad.isfinite().all()
+
+
+def test_a_round_object_explains_the_smaller_box_that_people_draw_around_it():
+    # At 45 degrees, a 40 x 30 rectangle spans 70 / sqrt(2), and the ellipse in it 50 / sqrt(2).
+    box, side = torch.tensor([[0, 0, 40, 30, 45.0]]), 50 / math.sqrt(2)
+    drawn = torch.tensor([[0, 0, side, side, 0]])
+    assert losses.circum_iou_loss(box, drawn, 1.0).item() == pytest.approx(0, abs=1e-5)
+    assert losses.circum_iou_loss(box, drawn).item() == pytest.approx(2 * math.log(7 / 5))
+
+    upright = torch.tensor([[0, 0, 40, 30, 0.0]], requires_grad=True)
+    losses.circum_iou_loss(upright, drawn, 0.3).backward()
+    assert upright.grad.isfinite().all()

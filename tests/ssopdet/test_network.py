@@ -101,9 +101,9 @@ def test_box_voting_by_hand():
     torch.testing.assert_close(result[2:], boxes[0, 2:])
 
 
-def test_the_unknown_score_discounts_known_scores_and_wins_only_by_far(monkeypatch):
+def test_the_unknown_score_discounts_known_scores_and_wins_only_over_low_ones(monkeypatch):
     detector = build(tiny_config("ssopdet", "", "").model)
-    found = torch.tensor([[[0.8, 0.25], [0.2, 0.6], [0.4, 0.5]]]), torch.rand(1, 3, 4)
+    found = torch.tensor([[[0.8, 0.25], [0.02, 0.6], [0.4, 0.5]]]), torch.rand(1, 3, 4)
     monkeypatch.setattr(detector, "detect", lambda _: found)
     _, scores, classes = detector.candidates(torch.zeros(1, 3, 64, 64))
     assert scores[0].tolist() == pytest.approx([0.6, 0.6, 0.2])

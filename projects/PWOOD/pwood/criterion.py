@@ -56,12 +56,16 @@ class Criterion:
             watershed basin, and afterwards by the predicted box (Point2RBox-v3).
         watershed_kept: The share of the points, those that fit their basins best, that count.
         min_visible: Objects with less of their envelope in view teach no shape.
+        roundness: From 0 to 1, how empty the objects' corners are. People draw a horizontal box
+            around the object itself, which for a slanted ship is smaller than one around its
+            rotated box.
     """
 
     weights: Weights = field(default_factory=Weights)
     outline_phase: float = 0.5
     watershed_kept: float = 0.95
     min_visible: float = 0.5
+    roundness: float = 0.0
 
     def __call__(
         self,
@@ -84,7 +88,7 @@ class Criterion:
         matches = self._match(prediction, targets, angle_coder, agnostic, progress)
         terms = {
             **_dense_terms(prediction, matches, labeled_area),
-            **_box_terms(matches),
+            **_box_terms(matches, self.roundness),
             **_symmetry_terms(matches, change),
             **point_terms(matches, change, self.watershed_kept),
         }
@@ -138,12 +142,12 @@ def _dense_terms(prediction: DensePrediction, matches: Matches, area: Tensor | N
     return {"classes": (focal.sum(), count), "centerness": (centerness, count)}
 
 
-def _box_terms(matches: Matches) -> Terms:
+def _box_terms(matches: Matches, roundness: float) -> Terms:
     objects = matches.positives.objects
     predicted, labels, kinds = matches.predicted, matches.boxes[objects], matches.kinds
     weights = matches.positives.centerness * matches.visible[objects]
     hbox, rbox = kinds == Kind.HBOX, kinds == Kind.RBOX
-    box = losses.circum_iou_loss(predicted[hbox], labels[hbox]) @ weights[hbox]
+    box = losses.circum_iou_loss(predicted[hbox], labels[hbox], roundness) @ weights[hbox]
     if rbox.any():
         box = box + losses.rotated_iou_loss(predicted[rbox], labels[rbox]) @ weights[rbox]
 

@@ -34,15 +34,19 @@ def angle_loss(residual_rad: Tensor, tolerance_rad: Tensor | float = 0.0) -> Ten
     return F.smooth_l1_loss(excess, torch.zeros_like(excess), beta=0.1, reduction="none")
 
 
-def circum_iou_loss(boxes: Tensor, hboxes: Tensor) -> Tensor:
+def circum_iou_loss(boxes: Tensor, hboxes: Tensor, roundness: float = 0.0) -> Tensor:
     """-ln IoU between horizontal boxes and the predictions' envelopes along those boxes' axes.
 
     The predicted angle gets no gradient: an envelope cannot tell +30 degrees from -30.
+
+    Args:
+        roundness: The envelope is that of a rectangle at 0, and of the ellipse inside it at 1.
     """
     label_rad = hboxes[:, 4].deg2rad()
     delta_rad = boxes[:, 4].detach().deg2rad() - label_rad
     cos, sin = delta_rad.cos().abs()[:, None], delta_rad.sin().abs()[:, None]
-    envelope = boxes[:, 2:4] * cos + boxes[:, 2:4].flip(1) * sin
+    spans = torch.stack([boxes[:, 2:4] * cos, boxes[:, 2:4].flip(1) * sin], dim=-1)
+    envelope = torch.linalg.vector_norm(spans, 1 + roundness, dim=-1)
     # The reference leaves this offset in the image's axes, which is right only for upright labels.
     offset = box_frame(boxes[:, :2] - hboxes[:, :2], label_rad).abs()
     size = hboxes[:, 2:4]

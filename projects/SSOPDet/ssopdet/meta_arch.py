@@ -26,7 +26,8 @@ class SSOPDet(Detector):
         vote_iou: If given, a box becomes the mean of those of its class that overlap it by more
             than this, weighted by score. It suits models that put several queries on an object.
         discount_unknown: Whether a known class's score is multiplied by 1 minus the unknown one.
-        veto_ratio: A query is unknown if that score is over this many times its best known one.
+        veto_below: A higher unknown score wins only over a known one below this. A doubtful
+            tree that is called unknown is lost to anyone who lowers the threshold to find it.
     """
 
     rotated = False
@@ -45,7 +46,7 @@ class SSOPDet(Detector):
         nms_threshold: float = 1.0,
         vote_iou: float | None = None,
         discount_unknown: bool = False,
-        veto_ratio: float = 1.0,
+        veto_below: float = 1.0,
     ) -> None:
         super().__init__()
         if decoder.refine_boxes != isinstance(queries, TwoStageQueries):
@@ -53,7 +54,7 @@ class SSOPDet(Detector):
         self.backbone, self.projections, self.encoder = backbone, projections, encoder
         self.wmff, self.queries, self.decoder = wmff, queries, decoder
         self.nms_threshold, self.vote_iou = nms_threshold, vote_iou
-        self.discount_unknown, self.veto_ratio = discount_unknown, veto_ratio
+        self.discount_unknown, self.veto_below = discount_unknown, veto_below
 
     def encode(self, images: Tensor) -> Memory:
         features = list(self.backbone(images).values())
@@ -94,7 +95,7 @@ class SSOPDet(Detector):
     def candidates(self, images: Tensor) -> Candidates:
         probabilities, boxes = self.detect(images)
         (known, classes), unknown = probabilities[..., :-1].max(dim=-1), probabilities[..., -1]
-        vetoed = unknown > self.veto_ratio * known
+        vetoed = (unknown > known) & (known < self.veto_below)
         scores = torch.where(vetoed, unknown, known * (1 - unknown * float(self.discount_unknown)))
         classes = classes.masked_fill(vetoed, probabilities.shape[-1] - 1)
         height, width = images.shape[2:]
