@@ -25,11 +25,14 @@ from d2ext.memory import keep_freed_memory
 from pwood.meta_arch import PWOOD
 from ssopdet.meta_arch import SSOPDet
 
-WARM_UP, STEPS = 2, 5
+STEPS = 5
 
 
 class Stopwatch(HookBase):
     """Splits the time from one step's end to the next into parts. Only for CPUs."""
+
+    def __init__(self, *, warm_up: int) -> None:
+        self._warm_up = warm_up
 
     def before_train(self) -> None:
         self._steps: list[dict[str, float]] = []
@@ -70,8 +73,8 @@ class Stopwatch(HookBase):
         self._switch("data and EMA")
         self._steps.append(self._parts)
         self._parts = defaultdict(float)
-        if len(self._steps) == WARM_UP + STEPS:
-            steps = self._steps[WARM_UP:]
+        if len(self._steps) == self._warm_up + STEPS:
+            steps = self._steps[-STEPS:]
             parts = {name: median(step[name] for step in steps) for name in steps[0]}
             total = sum(parts.values())
             shares = ", ".join(f"{name} {seconds / total:.1%}" for name, seconds in parts.items())
@@ -84,9 +87,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_training_options(parser)
     parser.add_argument("--init", metavar="MODEL")
-    config = configure(parser.parse_args())
+    parser.add_argument("--warm-up", type=int, default=1, help="steps that fill the image cache")
+    args = parser.parse_args()
+    config = configure(args)
     keep_freed_memory()
-    config.train.hooks = [LazyCall(Stopwatch)()]
+    config.train.hooks = [LazyCall(Stopwatch)(warm_up=args.warm_up)]
     config.phases.update(burn_in=0.0, burn_in_steps=0)
     if config.method.get("miner"):
         config.method.miner.start = 0.0

@@ -61,24 +61,7 @@ class Checkpointer(HookBase):
             if comm.is_main_process():
                 self._save(self._folder / f"model_{clock.step - 1:07d}.pth")
 
-    def resume(self) -> None:
-        """Load the newest checkpoint that is whole."""
-        paths = sorted(self._folder.glob(PATTERN), reverse=True)
-        marker = self._folder / LAST_CHECKPOINT
-        if marker.is_file():
-            named = marker.read_text(encoding="utf-8").strip()
-            paths.sort(key=lambda path: path.name != named)
-        for path in paths:
-            try:
-                state = read_checkpoint(path)
-            except _DamagedError as error:
-                logger.warning(f"{error} Trying the one before it.")
-            else:
-                self._restore(state, path)
-                return
-        raise InputError(f"{self._folder}: every checkpoint is damaged. Start a new run.")
-
-    def _restore(self, state: dict[str, Any], path: Path) -> None:
+    def restore(self, state: dict[str, Any], path: Path) -> None:
         for key, value in self._identity.items():
             if state["identity"].get(key) != value:
                 raise InputError(
@@ -114,6 +97,21 @@ class Checkpointer(HookBase):
 
 class _DamagedError(InputError):
     pass
+
+
+def newest_checkpoint(folder: Path) -> tuple[dict[str, Any], Path]:
+    """Read the newest checkpoint that is whole."""
+    paths = sorted(folder.glob(PATTERN), reverse=True)
+    marker = folder / LAST_CHECKPOINT
+    if marker.is_file():
+        named = marker.read_text(encoding="utf-8").strip()
+        paths.sort(key=lambda path: path.name != named)
+    for path in paths:
+        try:
+            return read_checkpoint(path), path
+        except _DamagedError as error:
+            logger.warning(f"{error} Trying the one before it.")
+    raise InputError(f"{folder}: every checkpoint is damaged. Start a new run.")
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -39,6 +39,14 @@ def check_settings(settings: DictConfig) -> None:
             raise InputError(f"train.{key} is {value}, and must be a number from {least} up.")
 
 
+def keep_framing(config: DictConfig, tiling: Tiling) -> None:
+    """Let a resumed run keep the sizes that were fitted for it, whatever a fit would give now."""
+    sizes = {"scale": tiling.scale, "tile": tiling.size, "overlap": tiling.overlap}
+    for key, value in (sizes | ({"crop": tiling.size} if tiling.fixed else {})).items():
+        if config.framing[key] is None:
+            config.framing[key] = value
+
+
 def fit_to_data(config: DictConfig, data: TrainingData) -> Tiling:
     """Fill in `config.fitted`, which other keys refer to, and return the tiling."""
     outliner = None

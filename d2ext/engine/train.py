@@ -18,19 +18,20 @@ from d2ext.data.preparation import TrainingData
 from d2ext.engine import run_folder
 from d2ext.engine.alarms import Alarms
 from d2ext.engine.audit import Audit, hidden_batches
-from d2ext.engine.checkpoint import Checkpointer
+from d2ext.engine.checkpoint import Checkpointer, newest_checkpoint
 from d2ext.engine.clock import Clock
 from d2ext.engine.loop import run_steps
 from d2ext.engine.monitor import Monitor
 from d2ext.engine.processes import distributed
 from d2ext.engine.report import write_report
 from d2ext.engine.semi_trainer import SemiTrainer
-from d2ext.engine.setup import build_student, check_settings, fit_to_data
+from d2ext.engine.setup import build_student, check_settings, fit_to_data, keep_framing
 from d2ext.engine.solver import Solver
 from d2ext.engine.validation import Validation
 from d2ext.errors import InputError
 from d2ext.inference.card import ModelCard
 from d2ext.inference.parts import describe_architecture, registered_parts
+from d2ext.raster.windows import Tiling
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,9 @@ def train(
         run_folder.check_unused(folder)
 
     data: TrainingData = build(config.data)
+    checkpoint = newest_checkpoint(folder) if resume else None
+    if checkpoint:
+        keep_framing(config, Tiling(**checkpoint[0]["identity"]["framing"]))
     tiling = fit_to_data(config, data)
     student = build_student(config, data.classes, resuming=resume)
     detector = student.detector
@@ -143,8 +147,9 @@ def train(
         clock=clock,
         **settings.checkpointer,
     )
-    if resume:
-        checkpointer.resume()
+    if checkpoint:
+        checkpointer.restore(*checkpoint)
+        del checkpoint
         if clock.finished and not (folder / run_folder.MODEL).exists():
             raise InputError(f"{folder}: is past step {settings.max_iter}. Raise train.max_iter.")
     trainer = SimpleTrainer(distributed(student, detector.device), semi, optimizer)

@@ -172,3 +172,15 @@ def test_a_model_without_checkpoints_and_files_of_others_are_kept(name, coast, t
     with pytest.raises(InputError, match="--overwrite"):
         train(tiny_config("pwood", coast, tmp_path), resume=True)
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_resumed_run_keeps_its_fitted_scale_when_the_rule_for_fitting_has_changed(
+    coast, tmp_path
+):
+    def scale(folder, steps, lengths, **options):
+        more = ["framing.scale=None", f"framing.object_length={lengths}", f"train.max_iter={steps}"]
+        model = train(tiny_config("ssopdet", coast, tmp_path / folder, *more), **options)
+        return read_card(model).tiling.scale
+
+    first = scale("a", 1, [8, 10])
+    assert scale("a", 2, [24, 40], resume=True) == first != scale("b", 1, [24, 40])
