@@ -107,7 +107,7 @@ ROWS = {
             "SAHI, YOLO26n-OBB",
             inputs.mosaic,
             target=1,
-            repeats=1,
+            repeats=3,
             agree={"tiles": equal, "unmerged": within(share=0.3), "threads": equal},
         ),
         Row(

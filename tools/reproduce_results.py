@@ -8,20 +8,22 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 LABELED_ONLY = "data.use_unlabeled=False"
-LARCH = "--known damaged=Larch-LD+Larch-HD"
+HBOX = "--label-kind hbox"
+# The comparisons on ships zoom more widely than the default, and those on trees show them smaller.
+SHIPS = f"{HBOX} dataloader.geometry.zoom=[0.6,1.67]"
+TREES = "framing.object_length=[24,32]"
+LARCH = f"--known damaged=Larch-LD+Larch-HD {LABELED_ONLY}"
 
 
 @dataclass(frozen=True)
 class Run:
     """A row of a table. Without `steps`, it takes 15 minutes on all cores."""
 
-    table: str
     name: str
     data: str
     percent: int
@@ -31,9 +33,50 @@ class Run:
     labels: str = "train"
 
 
-RUNS = [
-    Run("15 minutes", "ssdd_hbox", "ssdd", 20, "--label-kind hbox"),
-]
+_SHIPS = Run("ssdd_default", "ssdd", 10, SHIPS, 900)
+_TREES = Run("wilt_default", "wilt", 25, TREES, 900)
+
+
+def _with(run: Run, name: str, options: str, **changes: Any) -> Run:
+    return replace(run, name=f"{run.data}_{name}", options=f"{run.options} {options}", **changes)
+
+
+_SHIPS_LABELED = _with(_SHIPS, "labeled", LABELED_ONLY)
+_TREES_LABELED = _with(_TREES, "labeled", LABELED_ONLY)
+_DRAWN = _with(_SHIPS_LABELED, "drawn", "", labels="train/voc")
+
+TABLES = {
+    "Fifteen minutes": [
+        Run("ssdd_hbox", "ssdd", 20, HBOX),
+        Run("ssdd_point", "ssdd", 20, "--label-kind point"),
+        Run("wilt", "wilt", 50),
+    ],
+    "Unlabeled images": [
+        _SHIPS_LABELED,
+        _SHIPS,
+        Run("nwpu_labeled", "nwpu", 20, f"{HBOX} {LABELED_ONLY}", 1500),
+        Run("nwpu_default", "nwpu", 20, HBOX, 1500),
+        _TREES_LABELED,
+        _TREES,
+    ],
+    "PWOOD's filter": [_SHIPS, *(_with(_SHIPS, f, f"filters.use={f}") for f in ("cpf", "eq6"))],
+    "Drawn boxes": [
+        _SHIPS_LABELED,
+        _with(_DRAWN, "drawn_uncorrected", "method.criterion.roundness=0.0"),
+        _DRAWN,
+    ],
+    "WMFF and DCPL": [
+        _TREES_LABELED,
+        _with(_TREES_LABELED, "no_wmff", "model.wmff=None"),
+        _TREES,
+        _with(_TREES, "literal", "filters.use=literal"),
+    ],
+    "Unknown mining": [
+        Run("larch_no_mining", "larch", 50, f"{LARCH} method.miner=None", 400),
+        Run("larch_paper_mining", "larch", 50, f"{LARCH} mining.use=multi_scale", 400),
+        Run("larch_lookalikes", "larch", 50, LARCH, 400),
+    ],
+}
 COLUMNS = ("steps", "AP50", "AP75", "WI_errors", "U_recall", "pseudo/precision", "pseudo/recall")
 
 
@@ -83,17 +126,20 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("output/results"))
     parser.add_argument("--jobs", type=int, default=2, help="one-thread runs at a time")
     args = parser.parse_args()
-    runs = [run for run in RUNS if re.search(args.only, run.name)]
-    if not runs:
-        parser.error(f"--only matches none of: {', '.join(run.name for run in RUNS)}")
-    if missing := sorted({run.data for run in runs if not (args.data / run.data).is_dir()}):
+    tables = {t: [r for r in runs if re.search(args.only, r.name)] for t, runs in TABLES.items()}
+    needed = {run.data for runs in tables.values() for run in runs}
+    if not needed:
+        names = dict.fromkeys(run.name for runs in TABLES.values() for run in runs)
+        parser.error(f"--only matches none of: {', '.join(names)}")
+    if missing := sorted(name for name in needed if not (args.data / name).is_dir()):
         parser.error(f"{args.data} lacks {', '.join(missing)}. Choose other runs with --only.")
-    for title, group in groupby(runs, lambda run: run.table):
-        chosen = list(group)
-        with ThreadPoolExecutor(args.jobs if chosen[0].steps else 1) as pool:
+    for title, runs in tables.items():
+        if not runs:
+            continue
+        with ThreadPoolExecutor(args.jobs if runs[0].steps else 1) as pool:
             pending = [
                 (run, [pool.submit(measure, run, s, args.data, args.output) for s in run.seeds])
-                for run in chosen
+                for run in runs
             ]
         rows = [(run, [job.result() for job in jobs]) for run, jobs in pending]
         print(f"\n## {title}\n\n{table(rows)}", flush=True)
