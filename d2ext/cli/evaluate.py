@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scoring_options(parser)
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a page")
     parser.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
+    parser.add_argument("--float32", action="store_true", help="no bfloat16 or int8: slower, exact")
 
 
 def add_scoring_options(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
             f"--report {args.report}: the report is a web page. End its name in .html."
         )
     dataset = load_checked(args.data, **data_options(args))
-    predictor = load_model(args.model, device=args.device)
+    predictor = load_model(args.model, device=args.device, float32=args.float32)
     scorer = DotaScorer(count_difficult=True) if args.count_difficult else None
     scores = evaluate_model(predictor, dataset, scorer)
     show(scores, as_json=args.json)

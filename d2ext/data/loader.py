@@ -57,7 +57,7 @@ class Recipe:
 
 
 class Batches(Dataset[Batch]):
-    """The batch for any step."""
+    """The batch for any step. Before the step `unlabeled_from`, it has no unlabeled crops."""
 
     def __init__(
         self,
@@ -68,10 +68,11 @@ class Batches(Dataset[Batch]):
         tiling: Tiling,
         recipe: Recipe,
         seed: Sequence[int],
+        unlabeled_from: int = 0,
     ) -> None:
         self.classes, self._recipe, self._seed = tuple(classes), recipe, tuple(seed)
         self._class_ids = {name: index for index, name in enumerate(classes)}
-        self._rasters = RasterCache()
+        self._rasters, self._unlabeled_from = RasterCache(), unlabeled_from
         self._labeled = CropSampler(
             [Canvas(scene, tiling, recipe.outliner) for scene in labeled],
             size=recipe.crop,
@@ -85,7 +86,8 @@ class Batches(Dataset[Batch]):
     def __getitem__(self, step: int) -> Batch:
         # Separate streams give the labeled-only baseline the same labeled crops.
         labeled, unlabeled = np.random.default_rng([*self._seed, step]).spawn(2)
-        return Batch(self._labeled_views(labeled), self._view_pair(unlabeled))
+        pair = self._view_pair(unlabeled) if step >= self._unlabeled_from else None
+        return Batch(self._labeled_views(labeled), pair)
 
     def _labeled_views(self, rng: np.random.Generator) -> LabeledViews:
         recipe = self._recipe

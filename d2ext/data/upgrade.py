@@ -21,11 +21,14 @@ _TRUST_IN_SIZE = 0.3
 _OTHER_CLASS = 0.3
 
 
-def upgrade_objects(objects: Objects, found: Detections) -> Objects:
+def upgrade_objects(objects: Objects, found: Detections, roundness: float = 0.0) -> Objects:
     """Replace each weak label that a detection fits by one rotated box, with the label's center.
 
     A point takes the detection's size and angle. A horizontal box takes its angle, and the size
     whose envelope is that box. Labels that nothing fits stay as they are.
+
+    Args:
+        roundness: The envelope is that of a rectangle at 0, and of the ellipse inside it at 1.
     """
     labels, detections = nearby_pairs(
         *(polygons_to_envelopes(x.polygons) for x in (objects, found))
@@ -46,7 +49,7 @@ def upgrade_objects(objects: Objects, found: Detections) -> Objects:
     rows, first = np.unique(labels[pairs], return_index=True)
     best = pairs[first]
 
-    sizes = _sizes_within(np.ptp(objects.polygons[rows], axis=1), boxes[best])
+    sizes = _sizes_within(np.ptp(objects.polygons[rows], axis=1), boxes[best], roundness)
     sizes = np.where(is_point[best, None], boxes[best, 2:4], sizes)
     return _with_boxes(objects, rows, np.column_stack([centers[best], sizes, boxes[best, 4]]))
 
@@ -74,14 +77,15 @@ def _with_boxes(objects: Objects, rows: NDArray[np.intp], boxes: Floats) -> Obje
     return replace(objects, polygons=polygons, kinds=kinds)
 
 
-def _sizes_within(envelopes: Floats, boxes: Floats) -> Floats:
-    """Solve W = w|cos| + h|sin| and H = w|sin| + h|cos| for the (N, 2) sizes.
+def _sizes_within(envelopes: Floats, boxes: Floats, roundness: float) -> Floats:
+    """Solve W = w|cos| + h|sin| and H = w|sin| + h|cos| for the (N, 2) sizes, if not round.
 
     Near 45 degrees the two equations say the same, so the predicted size settles what they leave
     open, by ridge regression.
     """
     cos, sin = (np.abs(f(np.deg2rad(boxes[:, 4]))) for f in (np.cos, np.sin))
     mixing = np.stack([cos, sin, sin, cos], axis=1).reshape(-1, 2, 2)
-    shortfall = envelopes[..., None] - mixing @ boxes[:, 2:4, None]
+    predicted = np.linalg.norm(mixing * boxes[:, None, 2:4], 1 + roundness, axis=2)
+    shortfall = (envelopes - predicted)[..., None]
     change = np.linalg.solve(mixing @ mixing + _TRUST_IN_SIZE * np.eye(2), mixing @ shortfall)
     return np.maximum(boxes[:, 2:4] + change[..., 0], boxes[:, 2:4] / 4)

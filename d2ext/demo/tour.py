@@ -26,6 +26,8 @@ _MOSAIC_SIZE = 1200
 def run_tour(output: Path, minutes: float, overrides: Sequence[str] = ()) -> None:
     """Train each system for `minutes`, and score it on scenes that it has not seen."""
     overrides = [f"train.minutes={minutes}", "train.validations=2", "data.labeled=50%", *overrides]
+    # These scenes are learned in few steps, and unlabeled ones are part of the show.
+    overrides = ["phases.burn_in=0.5", "phases.burn_in_steps=0", *overrides]
 
     print("== PWOOD: rotated boxes of boats, from horizontal boxes on half of the images")
     folder = output / "boats"

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-import numpy as np
 import torch
 from detectron2.engine import HookBase
 from detectron2.structures import Instances
@@ -89,7 +88,9 @@ class Audit(HookBase):
                     classes[kept].cpu().numpy().astype(str),
                     scores[kept].double().cpu().numpy(),
                 )
-        outcome = Overlaps.measure(scenes, found, envelopes=not detector.rotated).match(0.5)
+        rotated = any(Kind.RBOX in scene.objects.kinds for scene in scenes if scene.objects)
+        overlaps = Overlaps.measure(scenes, found, envelopes=not (rotated and detector.rotated))
+        outcome = overlaps.match(0.5)
         hits, given, due = (
             int(x.sum()) for x in (outcome.correct, ~outcome.ignored, outcome.counted)
         )
@@ -101,4 +102,4 @@ def _objects(truth: Instances, size: int) -> Objects:
     polygons = boxes_to_polygons(truth.gt_boxes.tensor.double().cpu().numpy())
     cut = ((polygons < 0) | (polygons > size)).any(axis=(1, 2))
     names = truth.gt_classes.cpu().numpy().astype(str)
-    return Objects(polygons, names, np.full(len(names), Kind.RBOX), cut)
+    return Objects(polygons, names, truth.gt_kinds.cpu().numpy(), cut)

@@ -78,7 +78,7 @@ class SemiTrainer(HookBase):
         self.student, self.teacher, self.phases = student, teacher, phases
         self._update, self._batches_from, self._clock, self._seed = update, batches, clock, seed
         self._teacher_steps: int | None = None
-        self.past_burn_in, self._delay = False, 0.0
+        self.past_burn_in = False
         self.last_pseudo_labels: tuple[Tensor, Any] | None = None  # with their weak views
 
     @property
@@ -107,8 +107,6 @@ class SemiTrainer(HookBase):
             if self.teacher.frozen is not None:
                 self.teacher.frozen.load_state_dict(detector.state_dict())
             self.past_burn_in = True
-            waited = 0 < self.phases.burn_in_steps == self._clock.step
-            self._delay = (progress - self.phases.burn_in) * waited
 
         batch = next(self._batches)
         self._input = StepInput(replace(batch.labeled.to(detector.device), progress=progress))
@@ -117,7 +115,8 @@ class SemiTrainer(HookBase):
             with torch.no_grad(), fast_precision(detector.device, self.student.amp):
                 pseudo = self.student.method.pseudo_label(self.teacher, views.weak)
             self.last_pseudo_labels = views.weak, pseudo
-            ramp = self.phases.ramp(max(progress - self.phases.burn_in - self._delay, 0))
+            waited = progress * self.phases.burn_in_steps / max(self._clock.step, 1)
+            ramp = self.phases.ramp(max(progress - max(self.phases.burn_in, waited), 0))
             weight = self.phases.unsupervised_weight * ramp
             self._input = StepInput(self._input.labeled, views.strong, pseudo, weight)
 
@@ -130,12 +129,7 @@ class SemiTrainer(HookBase):
         self._batches.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "teacher_steps": self._teacher_steps,
-            "past_burn_in": self.past_burn_in,
-            "delay": self._delay,
-        }
+        return {"teacher_steps": self._teacher_steps, "past_burn_in": self.past_burn_in}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._teacher_steps, self.past_burn_in = state["teacher_steps"], state["past_burn_in"]
-        self._delay = state.get("delay", 0.0)

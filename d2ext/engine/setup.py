@@ -41,8 +41,8 @@ def check_settings(settings: DictConfig) -> None:
 
 def keep_framing(config: DictConfig, tiling: Tiling) -> None:
     """Let a resumed run keep the sizes that were fitted for it, whatever a fit would give now."""
-    sizes = {"scale": tiling.scale, "tile": tiling.size, "overlap": tiling.overlap}
-    for key, value in (sizes | ({"crop": tiling.size} if tiling.fixed else {})).items():
+    side = "crop" if tiling.fixed and config.framing.tile is None else "tile"
+    for key, value in {"scale": tiling.scale, side: tiling.size, "overlap": tiling.overlap}.items():
         if config.framing[key] is None:
             config.framing[key] = value
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from detectron2.engine import SimpleTrainer
 from detectron2.utils import comm
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from d2ext import __version__
 from d2ext.config import build
@@ -71,6 +71,7 @@ def train(
     teacher = build(config.teacher, detector=detector)
     optimizer = build(config.optimizer, model=student)
     seed = (settings.seed, comm.get_rank())
+    phases = build(config.phases)
     batches = Batches(
         labeled=data.labeled,
         unlabeled=data.unlabeled,
@@ -78,6 +79,7 @@ def train(
         tiling=tiling,
         recipe=build(config.dataloader),
         seed=seed,
+        unlabeled_from=phases.burn_in_steps,
     )
     parts = registered_parts()
     card = ModelCard(
@@ -88,6 +90,7 @@ def train(
         open_set=detector.open_set,
         nms_threshold=detector.nms_threshold,
         architecture=describe_architecture(config.model, parts),
+        roundness=OmegaConf.select(config, "method.criterion.roundness", default=0.0),
         training={"d2ext": __version__, "seed": settings.seed, "split": data.split},
     )
 
@@ -104,7 +107,7 @@ def train(
         student=student,
         teacher=teacher,
         update=build(config.teacher_update),
-        phases=build(config.phases),
+        phases=phases,
         batches=partial(stream, batches, workers=workers),
         clock=clock,
         seed=seed,
@@ -171,6 +174,10 @@ def train(
     if clock.stopping:
         logger.info(f"Stopped and saved after {clock.step} steps. Continue with --resume.")
         raise KeyboardInterrupt
+    if data.unlabeled and clock.step <= phases.burn_in_steps:
+        logger.info(
+            f"The unlabeled images were not used: they join after {phases.burn_in_steps} steps."
+        )
     if clock.step > trainer.start_iter or not (folder / "report.html").exists():
         scores = validation.final_scores()
         if comm.is_main_process():

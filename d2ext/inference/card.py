@@ -24,6 +24,7 @@ class ModelCard:
         rotated, open_set, nms_threshold: See `Detector`.
         architecture: The network as a tree of registered parts; see `d2ext.inference.parts`.
         score_threshold: The one with the best F1 score in validation.
+        roundness: How empty training took the corners of objects in horizontal boxes to be.
         activation_ranges: Per backbone layer, the largest output on training crops. With them,
             the backbone can run on 8-bit integers.
         weights: The name of the weights file in the model's folder.
@@ -38,6 +39,7 @@ class ModelCard:
     nms_threshold: float
     architecture: dict[str, Any]
     score_threshold: float = DEFAULT_SCORE_THRESHOLD
+    roundness: float = 0.0
     activation_ranges: dict[str, float] = field(default_factory=dict)
     weights: str = ""
     training: dict[str, Any] = field(default_factory=dict)

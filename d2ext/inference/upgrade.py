@@ -26,7 +26,8 @@ def upgrade_dataset(dataset: Dataset, predictor: Predictor) -> Dataset:
                 raise InputError(
                     f"{scene.label_file}: has no image for --model to look at. Add it."
                 )
-            objects = upgrade_objects(objects, predictor.predict(scene.image, min_score=1e-3))
+            found = predictor.predict(scene.image, min_score=1e-3)
+            objects = upgrade_objects(objects, found, predictor.card.roundness)
             weak, left = weak + count, left + int(np.sum(objects.kinds != Kind.RBOX))
         scenes.append(replace(scene, objects=objects))
     logger.info(f"The model turned {weak - left} of {weak} weak labels into rotated boxes.")

@@ -99,6 +99,17 @@ def test_upgrading_keeps_one_box_per_label_and_fits_it_to_the_label():
     np.testing.assert_allclose(polygons_to_boxes(sized.objects.polygons)[:, :4], expected)
 
 
+def test_upgrading_a_box_drawn_around_an_ellipse_keeps_the_true_size():
+    truth = np.array([(50, 50, 60, 20, 30)], float)
+    found = Detections(boxes_to_polygons(truth), np.array(["a"]), np.array([0.9]))
+    width, height = np.hypot(60 * 0.75**0.5, 20 * 0.5), np.hypot(60 * 0.5, 20 * 0.75**0.5)
+    (drawn,) = labels.weaken(
+        [scene(np.array([(50, 50, width, height, 0)]))], {Kind.HBOX: 1}, seed=0
+    )
+    upgraded = upgrade_objects(drawn.objects, found, roundness=1.0)
+    np.testing.assert_allclose(polygons_to_boxes(upgraded.polygons), truth, atol=1e-6)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_held_out_scenes_have_a_known_object(coast, tmp_path, seed):
     data = shutil.copytree(coast, tmp_path / "data")

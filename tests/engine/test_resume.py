@@ -174,9 +174,7 @@ def test_a_model_without_checkpoints_and_files_of_others_are_kept(name, coast, t
     assert (tmp_path / name).read_text() == "mine"
 
 
-def test_a_resumed_run_keeps_its_fitted_scale_when_the_rule_for_fitting_has_changed(
-    coast, tmp_path
-):
+def test_a_resumed_run_keeps_its_fitted_scale(coast, tmp_path):
     def scale(folder, steps, lengths, **options):
         more = ["framing.scale=None", f"framing.object_length={lengths}", f"train.max_iter={steps}"]
         model = train(tiny_config("ssopdet", coast, tmp_path / folder, *more), **options)

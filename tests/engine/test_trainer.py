@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -71,6 +72,9 @@ def test_unlabeled_images_wait_for_the_least_steps_and_then_ramp_up(coast, tmp_p
     config.phases.ramp.length = 0.25
     train(with_hook(config, Record))
     assert weights == [0, 0, 0, 0, 0, 0, 0.5, 1]
+    config.train.max_iter = 12  # the wait is no longer in an extended run
+    train(config, resume=True)
+    assert weights[8:] == pytest.approx([1, 1, 1, 1])
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -277,3 +281,15 @@ def test_a_lucky_held_out_score_does_not_beat_later_weights(coast, tmp_path, mon
     monkeypatch.setattr(validation, "predict_and_score", scripted)
     origin = read_card(train(tiny_config("pwood", coast, tmp_path))).training
     assert (origin["network"], origin["step"]) == ("teacher", 8)
+
+
+def test_only_boxes_that_stem_from_no_rotated_ones_count_as_drawn(coast, tmp_path):
+    drawn = shutil.copytree(coast, tmp_path / "drawn")
+    for path in (drawn / "labelTxt").iterdir():
+        path.write_text("10 10 40 10 40 30 10 30 boat 0\n")
+    more = ["data.label_kind=hbox", "train.max_iter=1"]
+    cards = [
+        read_card(train(tiny_config("pwood", data, tmp_path / name, *more)))
+        for name, data in (("a", coast), ("b", drawn))
+    ]
+    assert [card.roundness for card in cards] == [0, 0.3]

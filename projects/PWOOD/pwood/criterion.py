@@ -16,6 +16,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 from d2ext.geometry.boxes import boxes_to_polygons, polygons_to_envelopes
 from d2ext.modeling.losses import mean_over_ranks
+from d2ext.modeling.view_change import ViewChange
 from d2ext.records import Kind
 from pwood import losses
 from pwood.angle_coder import AngleCoder
@@ -23,7 +24,6 @@ from pwood.assignment import assign, outline_boxes, predicted_boxes
 from pwood.matches import Matches, Terms
 from pwood.prediction import DensePrediction
 from pwood.scale_learning import point_terms
-from pwood.symmetry import ViewChange
 from pwood.targets import Targets
 
 

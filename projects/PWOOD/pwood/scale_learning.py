@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from d2ext.geometry.iou import nearby_pairs, to_host
+from d2ext.modeling.view_change import ViewChange
 from d2ext.records import Kind
 from pwood import losses
 from pwood.assignment import half_extents
 from pwood.matches import Matches, Terms, mean_per_object
-from pwood.symmetry import ViewChange
 
 _OVERLAP_REACH = 2.5  # longer sides; beyond it, the Bhattacharyya coefficient is below 5e-6
 _IMAGE_SPACING = 1e6

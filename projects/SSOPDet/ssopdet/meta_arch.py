@@ -23,8 +23,9 @@ class SSOPDet(Detector):
         backbone: Gives features of strides 8, 16 and 32.
         projections: Needed unless the backbone is a pyramid of the transformer's width.
         nms_threshold: 1 turns NMS off, as one-to-one matching allows.
-        vote_iou: If given, a box becomes the mean of those of its class that overlap it by more
-            than this, weighted by score. It suits models that put several queries on an object.
+        vote_iou: If given, a box becomes the mean, weighted by score, of those that overlap it by
+            more than this and have their highest score for the same class. It suits models that
+            put several queries on an object.
         discount_unknown: Whether a known class's score is multiplied by 1 minus the unknown one.
         veto_below: A higher unknown score wins only over a known one below this. A doubtful
             tree that is called unknown is lost to anyone who lowers the threshold to find it.
