@@ -26,6 +26,7 @@ _OWN = {
         "model.backbone.out_channels=16",
         "model.proposal_generator.min_probability=0.0",
         "method.distillation.doubt=0.0",
+        "method.distillation.overhang=1.0",
         "filters.fixed.threshold=0.001",
     ],
     "ssopdet": [

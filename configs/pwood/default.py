@@ -48,7 +48,7 @@ filters = dict(
     use="fixed",
     cpf=L(MixtureFilter)(fallback=0.02),
     eq6=L(PositivePeakFilter)(fallback=0.02),
-    fixed=L(FixedThreshold)(threshold=0.2),
+    fixed=L(FixedThreshold)(threshold=0.35),
 )
 
 method = L(PWOODMethod)(
@@ -72,7 +72,10 @@ method = L(PWOODMethod)(
     views=L(ViewPolicy)(rotate=0.0, flip=0.0, shrink=0.0, mirror=1.0),
     filter="${filters.${filters.use}}",
     distillation=L(BoxDistillation)(
-        views=L(StudentViews)(share=0.35, rotation=0.5, zoom=[0.5, 2.2]), doubt=0.05, shape=0.5
+        views=L(StudentViews)(share=0.35, rotation=0.5, zoom=[0.5, 2.2]),
+        doubt=0.05,
+        overhang=0.1,
+        shape=0.5,
     ),
 )
 
@@ -102,7 +105,7 @@ dataloader = L(Recipe)(
 teacher = L(Teacher)(keep_frozen=False)
 phases = L(Phases)(
     teacher_start=0.1,
-    burn_in=0.15,
+    burn_in=0.5,
     burn_in_steps="${fitted.burn_in_steps}",
     unsupervised_weight=0.5,
     ramp=L(LinearRamp)(length=0.1),

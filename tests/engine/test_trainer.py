@@ -220,11 +220,11 @@ def test_two_ranks_one_with_only_empty_images(method, coast, tmp_path, capsys):
     )
     folder = tmp_path / "run"
     more = ["--labeled", "60%", "--val", coast, "optimizer.lr=0.01"]
-    more += ["model.proposal_generator.min_probability=0.0"] * (method == "pwood")
+    more += ["phases.burn_in=0.9"]  # what an untrained teacher says would keep the AP at 0
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [sys.executable, *launcher, f"--master-port={free_port()}", script]
     result = subprocess.run(
-        [*command, *train_arguments(method, coast, folder, *more, "train.max_iter=30")],
+        [*command, *train_arguments(method, coast, folder, *more, "train.max_iter=70")],
         capture_output=True,
         text=True,
         timeout=300,

@@ -34,3 +34,8 @@ def test_sure_boxes_are_taught_doubtful_ones_left_alone_and_the_rest_is_backgrou
     assert origin != list(range(64))
     signs = [student.logits.grad[0, origin.index(c), 0].sign() for c in (SURE, DOUBTFUL, EMPTY)]
     assert signs == [-1, 0, 1]
+
+    teacher.sizes[0, SURE, 0] = 7  # 56 px long and 20 px from two edges, so it is cut off
+    teacher.angle_rad.zero_()
+    cut = distillation.select(fcos, teacher, FixedThreshold(0.3))
+    assert (len(cut.sure), len(cut.doubtful)) == (0, 2)

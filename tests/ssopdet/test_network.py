@@ -87,7 +87,7 @@ def test_each_of_300_objects_has_a_query_and_each_query_one_label():
     overrides = ["fitted.most_objects=300", "fitted.num_classes=5"]
     detector = build(tiny_config("ssopdet", "", "", *overrides).model)
     with torch.no_grad():
-        detector.decoder.class_heads[-1].bias[5] = 9
+        detector.decoder.class_heads[-1].bias.copy_(torch.tensor([-9] * 5 + [9]))
     boxes, scores, classes = detector.candidates(torch.rand(2, 3, 224, 224) * 255)
     assert boxes.shape == (2, 450, 5) and (classes == 5).all() and (scores > 0.9).all()
 

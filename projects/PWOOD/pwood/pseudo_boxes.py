@@ -46,11 +46,14 @@ class BoxDistillation:
 
     Attributes:
         doubt: Boxes between this score and the threshold count as neither object nor background.
+        overhang: So do boxes that reach out of the crop by more than this share of their length.
+            The teacher only guesses at those, and a student would learn its guesses as truth.
         shape: The weight of the box's terms beside the class term.
     """
 
     views: StudentViews = field(default_factory=StudentViews)
     doubt: float = 0.05
+    overhang: float = 0.1
     shape: float = 0.5
 
     def select(self, fcos: RotatedFCOS, teacher: DensePrediction, filter: Filter) -> PseudoBoxes:
@@ -63,18 +66,22 @@ class BoxDistillation:
         usable = (scores > self.doubt) & boxes.isfinite().all(dim=-1)
         images, ranks = usable[view.rows].nonzero(as_tuple=True)
         at = view.rows[images], ranks
-        kept = polygon_nms(boxes_to_polygons(boxes[at]), scores[at], fcos.nms_threshold, images)
+        polygons = boxes_to_polygons(boxes)
+        kept = polygon_nms(polygons[at], scores[at], fcos.nms_threshold, images)
         kept = kept.sort().values
         images, at = images[kept], (at[0][kept], ranks[kept])
         moved = view.change.carry_boxes(long_side_first(boxes[at]), images, size)
         kinds, outlines = torch.full_like(images, Kind.RBOX), moved.new_zeros(len(moved), 0, 2)
-        targets, sure = Targets(images, moved, classes[at], kinds, outlines), scores[at] > threshold
+        targets = Targets(images, moved, classes[at], kinds, outlines)
+        outside = (polygons - size / 2).abs().amax(dim=(2, 3)) - size / 2
+        passed = (scores > threshold) & (outside <= self.overhang * boxes[..., 2:4].amax(dim=2))
+        sure = passed[at]
         statistics = {
             "pseudo/count": sure.sum() / len(view.rows),
             "pseudo/share": (dense > threshold).float().mean(),
             "pseudo/threshold": threshold,
         }
-        found = Candidates(boxes, scores * (scores > threshold), classes)
+        found = Candidates(boxes, scores * passed, classes)
         return PseudoBoxes(found, view, targets[sure], targets[~sure], statistics)
 
     def losses(
