@@ -15,25 +15,29 @@ from typing import Any
 LABELED_ONLY = "data.use_unlabeled=False"
 HBOX = "--label-kind hbox"
 # The comparisons on ships zoom more widely than the default, and those on trees show them smaller.
-SHIPS = f"{HBOX} dataloader.geometry.zoom=[0.6,1.67]"
+SHIPS = f"{HBOX} dataloader.geometry.zoom=[0.6,1.67] phases.burn_in=0.15"
+NWPU = f"{HBOX} phases.burn_in_steps=900"
+WITH_CUT_BOXES = "method.distillation.overhang=1000"
+LOW_THRESHOLD = f"{WITH_CUT_BOXES} filters.fixed.threshold=0.2"
 TREES = "framing.object_length=[24,32]"
 LARCH = f"--known damaged=Larch-LD+Larch-HD {LABELED_ONLY}"
 
 
 @dataclass(frozen=True)
 class Run:
-    """A row of a table. Without `steps`, it takes 15 minutes on all cores."""
+    """A row of a table. Without `steps`, it runs for `minutes`, on all cores."""
 
     name: str
     data: str
     percent: int
     options: str = ""
     steps: int | None = None
-    seeds: tuple[int, ...] = (0,)
     labels: str = "train"
+    minutes: int = 15
 
 
 _SHIPS = Run("ssdd_default", "ssdd", 10, SHIPS, 900)
+_NWPU = Run("nwpu_default", "nwpu", 20, NWPU, 1500)
 _TREES = Run("wilt_default", "wilt", 25, TREES, 900)
 
 
@@ -46,20 +50,27 @@ _TREES_LABELED = _with(_TREES, "labeled", LABELED_ONLY)
 _DRAWN = _with(_SHIPS_LABELED, "drawn", "", labels="train/voc")
 
 TABLES = {
-    "Fifteen minutes": [
-        Run("ssdd_hbox", "ssdd", 20, HBOX),
+    "Minutes on a CPU": [
+        Run("ssdd_hbox", "ssdd", 20, HBOX, minutes=10),
+        Run("ssdd_hbox_labeled", "ssdd", 20, f"{HBOX} {LABELED_ONLY}", minutes=10),
         Run("ssdd_point", "ssdd", 20, "--label-kind point"),
         Run("wilt", "wilt", 50),
     ],
     "Unlabeled images": [
         _SHIPS_LABELED,
         _SHIPS,
-        Run("nwpu_labeled", "nwpu", 20, f"{HBOX} {LABELED_ONLY}", 1500),
-        Run("nwpu_default", "nwpu", 20, HBOX, 1500),
+        _with(_NWPU, "labeled", LABELED_ONLY),
+        _NWPU,
         _TREES_LABELED,
         _TREES,
     ],
-    "PWOOD's filter": [_SHIPS, *(_with(_SHIPS, f, f"filters.use={f}") for f in ("cpf", "eq6"))],
+    "PWOOD's filter": [
+        *(_with(_SHIPS, f, f"{WITH_CUT_BOXES} filters.use={f}") for f in ("cpf", "eq6")),
+        _with(_SHIPS, "low", LOW_THRESHOLD),
+        _SHIPS,
+        _with(_NWPU, "low", LOW_THRESHOLD),
+        _NWPU,
+    ],
     "Drawn boxes": [
         _SHIPS_LABELED,
         _with(_DRAWN, "drawn_uncorrected", "method.criterion.roundness=0.0"),
@@ -91,7 +102,7 @@ def measure(run: Run, seed: int, data: Path, output: Path) -> dict[str, Any]:
         arguments += ["--labeled", source / f"labeled_{run.percent}.txt", *run.options.split()]
         environment = dict(os.environ)
         if run.steps is None:
-            arguments += ["--minutes", "15"]
+            arguments += ["--minutes", str(run.minutes)]
         else:
             # The last teacher is scored, so that no choice among checkpoints adds noise.
             arguments += [f"train.max_iter={run.steps}", "data.held_out=0", "train.validations=1"]
@@ -125,6 +136,7 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="choose runs by name")
     parser.add_argument("--output", type=Path, default=Path("output/results"))
     parser.add_argument("--jobs", type=int, default=2, help="one-thread runs at a time")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], metavar="N")
     args = parser.parse_args()
     tables = {t: [r for r in runs if re.search(args.only, r.name)] for t, runs in TABLES.items()}
     needed = {run.data for runs in tables.values() for run in runs}
@@ -138,7 +150,7 @@ def main() -> None:
             continue
         with ThreadPoolExecutor(args.jobs if runs[0].steps else 1) as pool:
             pending = [
-                (run, [pool.submit(measure, run, s, args.data, args.output) for s in run.seeds])
+                (run, [pool.submit(measure, run, s, args.data, args.output) for s in args.seeds])
                 for run in runs
             ]
         rows = [(run, [job.result() for job in jobs]) for run, jobs in pending]

@@ -74,7 +74,7 @@ def fit_to_data(config: DictConfig, data: TrainingData) -> Tiling:
 
 def _steps_to_learn(objects: int, classes: int) -> int:
     """Guess for how long the labels alone teach a small network more than pseudo-labels would."""
-    return min(max(round(300 * classes**0.5), objects), 1500)
+    return min(max(300 * classes, objects), 3000)
 
 
 def build_student(config: DictConfig, classes: Sequence[str], *, resuming: bool) -> Student:
