@@ -53,7 +53,7 @@ TABLES = {
     "Minutes on a CPU": [
         Run("ssdd_hbox", "ssdd", 20, HBOX, minutes=10),
         Run("ssdd_hbox_labeled", "ssdd", 20, f"{HBOX} {LABELED_ONLY}", minutes=10),
-        Run("ssdd_point", "ssdd", 20, "--label-kind point"),
+        Run("ssdd_point", "ssdd", 20, f"--label-kind point phases.burn_in=0.15 {LOW_THRESHOLD}"),
         Run("wilt", "wilt", 50),
     ],
     "Unlabeled images": [
@@ -84,7 +84,6 @@ TABLES = {
     ],
     "Unknown mining": [
         Run("larch_no_mining", "larch", 50, f"{LARCH} method.miner=None", 400),
-        Run("larch_paper_mining", "larch", 50, f"{LARCH} mining.use=multi_scale", 400),
         Run("larch_lookalikes", "larch", 50, LARCH, 400),
     ],
 }
