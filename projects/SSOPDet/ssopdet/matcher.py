@@ -57,17 +57,26 @@ def match_proposals(proposals: Proposals, targets: Targets, per_object: int) -> 
 
     Several positives per object teach the backbone far faster than a one-to-one matching.
     """
-    labels, anchors = targets.boxes[:, None], proposals.anchors[:, None]
-    iou = iou_and_giou(proposals.boxes[:, :, None], labels)[0]  # (B, T, M)
+    labels, anchors = targets.boxes[:, :, None], proposals.anchors
     # An object smaller than a cell still reaches the nearest token of the finest level.
-    reach = torch.maximum(labels[..., 2:] / 2, proposals.anchors[0, 2:] / 8)
-    inside = ((anchors[..., :2] - labels[..., :2]).abs() <= reach).all(dim=-1)
-    known = targets.real & (targets.classes < proposals.logits.shape[-1])
-    scores = _logits_of_classes(F.pad(proposals.logits, (0, 1)), targets).sigmoid()
-    fitness = (scores.sqrt() * iou**4 + 1e-12) * (inside & known[:, None])
-    chosen = (fitness >= fitness.topk(per_object, dim=1).values[:, -1:]) & (fitness > 0)
-    best, owners = torch.where(chosen, iou, -1).max(dim=2)
-    return torch.where(best >= 0, owners, -1)
+    reach = torch.maximum(labels[..., 2:] / 2, anchors[0, 2:] / 8)
+    inside = (targets.real & (targets.classes < proposals.logits.shape[-1]))[..., None]
+    for axis in (0, 1):
+        inside = inside & ((anchors[:, axis] - labels[..., axis]).abs_() <= reach[..., axis])
+    pairs = images, objects, tokens = inside.nonzero(as_tuple=True)  # few, of (B, M, T)
+    iou = iou_and_giou(proposals.boxes[images, tokens], targets.boxes[images, objects])[0]
+    scores = proposals.logits[images, tokens, targets.classes[images, objects]].sigmoid()
+    fitness = scores.sqrt() * iou**4 + 1e-12
+    least = fitness.new_zeros(inside.shape).index_put_(pairs, fitness).topk(per_object).values
+    chosen = fitness >= least[images, objects, -1]
+
+    # A token that several objects chose goes to the one that it overlaps most.
+    slots, iou, objects = (x[chosen] for x in (images * len(anchors) + tokens, iou, objects))
+    best = iou.new_zeros(len(inside) * len(anchors)).scatter_reduce(0, slots, iou, "amax")
+    won = iou == best[slots]
+    owners = torch.full_like(best, -1, dtype=torch.long)
+    owners.scatter_reduce_(0, slots[won], objects[won], "amin", include_self=False)
+    return owners.view(len(inside), -1)
 
 
 def _logits_of_classes(logits: Tensor, targets: Targets) -> Tensor:
