@@ -53,12 +53,8 @@ class Audit(HookBase):
     def __init__(self, *, semi: SemiTrainer, batches: Batches, clock: Clock, count: int) -> None:
         self._semi, self._batches, self._clock, self._count = semi, batches, clock, count
 
-    def before_step(self) -> None:
-        self._progress_before = self._clock.progress
-
     def after_step(self) -> None:
-        due = int(self._clock.progress * self._count) > int(self._progress_before * self._count)
-        if due and self._semi.past_burn_in:
+        if self._clock.ended_part(self._count) and self._semi.past_burn_in:
             precision, recall = self._measure()
             for name, value in (("precision", precision), ("recall", recall)):
                 self.trainer.storage.put_scalar(f"pseudo/{name}", value, smoothing_hint=False)

@@ -33,11 +33,16 @@ class Clock(HookBase):
     def finished(self) -> bool:
         return self.progress >= 1
 
+    def ended_part(self, parts: int) -> bool:
+        """Tell whether the last step ended one of this many equal parts of the run."""
+        return int(self.progress * parts) > int(self._progress_before * parts)
+
     def before_train(self) -> None:
         self._origin = time.monotonic() - self.elapsed
 
     def after_step(self) -> None:
         self.step += 1
+        self._progress_before = self.progress
         self.elapsed = time.monotonic() - self._origin
         progress = self.step / self._max_iter
         if self._budget is not None:

@@ -65,12 +65,9 @@ class Validation(HookBase):
         self.kept: Scores | None = None
         self.history: list[dict[str, Any]] = []
 
-    def before_step(self) -> None:
-        self._progress_before = self._clock.progress
-
     def after_step(self) -> None:
         clock, semi = self._clock, self._semi
-        if int(clock.progress * self._count) == int(self._progress_before * self._count):
+        if not clock.ended_part(self._count):
             return
         too_soon = clock.reserve > _MOST_OF_THE_TIME * (clock.elapsed - self._last_at)
         if clock.timed and too_soon and not clock.finished:
