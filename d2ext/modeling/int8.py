@@ -66,14 +66,18 @@ class _Quantized(NamedTuple):
     zero: int
 
 
+def _rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weights in whole steps, and each output channel's step."""
+    steps = weight.abs().amax(dim=(1, 2, 3)).clamp(min=1e-12) / 127
+    return (weight / steps[:, None, None, None]).round(), steps
+
+
 class _Kernel:
     """A convolution whose weights have one step per output channel."""
 
     def __init__(self, conv: nn.Conv2d, weight: Tensor, padding: Any, x: _Quantized) -> None:
-        steps = weight.abs().amax(dim=(1, 2, 3)).clamp(min=1e-12) / 127
-        rounded = (weight / steps[:, None, None, None]).round()
+        rounded, steps = _rounded(weight)
         self.geometry = conv.stride, padding, conv.dilation, conv.groups
-        self.effective = rounded * steps[:, None, None, None]
         packed = torch.ops.onednn.qconv_prepack(
             rounded.to(torch.int8).contiguous(), steps, x.step, x.zero, *self.geometry
         )
@@ -94,8 +98,10 @@ class _Int8Layers:
         x.values[:, :, rim:-rim, rim:-rim] = images
         if conv not in self._kernels:
             weight, bias = folded(conv, backbone.body.bn1)
-            kernel = _Kernel(conv, weight / backbone.pixel_std, (0, 0), x)
-            self._kernels[conv] = kernel, bias - (kernel.effective * mean).sum(dim=(1, 2, 3))
+            weight = weight / backbone.pixel_std
+            rounded, steps = _rounded(weight)
+            bias = bias - (rounded * steps[:, None, None, None] * mean).sum(dim=(1, 2, 3))
+            self._kernels[conv] = _Kernel(conv, weight, (0, 0), x), bias
         return self.conv(conv, backbone.body.bn1, x)
 
     def pool(self, backbone: TimmBackbone, x: _Quantized) -> _Quantized:
